@@ -1,0 +1,1 @@
+"""Reading datasets and images, names, and augmentation."""

@@ -1,0 +1,102 @@
+"""One way to read a photo, so that labeller, trainer and predictor see the same pixels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.runtime import storage
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+# HEIC is listed though Pillow cannot read it, so that a phone's photos are named as skipped and not passed over.
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"}
+MAX_PIXELS = 170_000_000
+# No model here looks at more, so larger photos shrink as they are read.
+MAX_SIDE = 1280
+
+
+class UnreadableImage(BFDetError):
+    pass
+
+
+@dataclass(frozen=True)
+class Photo:
+    """Upright RGB pixels, perhaps shrunk. Boxes always refer to `size`, the full upright (width, height)."""
+
+    image: Image.Image
+    size: tuple[int, int]
+
+    @property
+    def zoom(self) -> tuple[float, float, float, float]:
+        """What a box is multiplied by to land on `image`."""
+        x, y = self.image.width / self.size[0], self.image.height / self.size[1]
+        return x, y, x, y
+
+
+def is_image_name(name: str) -> bool:
+    """Hidden files and folders, such as macOS's `._photo.jpg`, are not photos."""
+    path = PurePosixPath(name)
+    return path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.parts)
+
+
+def upright_size(location: str) -> tuple[int, int]:
+    """(width, height) after EXIF rotation, from the header."""
+    with _opened(location) as image:
+        return _upright_size(image)
+
+
+def load_photo(location: str) -> Photo:
+    with _opened(location) as image:
+        size = _upright_size(image)
+        shrink = min(1, MAX_SIDE / max(size))
+        image.draft(None, (max(1, int(image.width * shrink)), max(1, int(image.height * shrink))))
+        return Photo(as_photo(image).image, size)
+
+
+def as_photo(image: Image.Image) -> Photo:
+    upright = _rgb(ImageOps.exif_transpose(image))
+    size = upright.size
+    upright.thumbnail((MAX_SIDE, MAX_SIDE))
+    return Photo(upright, size)
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[Image.Image]:
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
+    try:
+        with storage.open_read(location) as file, Image.open(file, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"{location}: over the limit of {MAX_PIXELS:,} pixels") from None
+    except FileNotFoundError:
+        raise UnreadableImage(f"{location}: no such file") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"{location}: not a {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnreadableImage(f"{location}: {one_line(error)}") from None
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow turns a TIFF itself, and decodes a whole PNG to look for EXIF data after the pixels.
+    if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        return image.height, image.width
+    return image.size
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # convert() would clip everything over 255 to white. Sensors rarely fill 16 bits, so the brightest is white.
+        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        image = Image.fromarray((values * (255 / max(values.max(), 1e-6))).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

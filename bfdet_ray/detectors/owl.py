@@ -1,0 +1,147 @@
+"""OWL-ViT and OWLv2: every image token is a box with a vector in text space."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import box_convert
+from torchvision.transforms.v2.functional import pil_to_tensor, resize
+
+from bfdet_ray.data.names import name_key
+from bfdet_ray.detectors.protocol import Detector, Proposals, Size, Targets
+from bfdet_ray.detectors.set_loss import set_losses
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime.devices import autocast
+
+MODELS = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
+TEMPLATES = ("{}", "a photo of a {}", "a photo of the small {}.")
+# OWL-ViT has no objectness head. Its best score for these words ranks boxes as well as the true names do.
+ANYTHING = ("object", "thing", "animal")
+TEXT_BATCH = 256
+
+
+class OwlDetector(Detector):
+    # Its scores run low: 0.2 is a fair detection. With this logit, theta = 0.6 asks for a score of about 0.25.
+    background_logit = -1.5
+
+    def __init__(self, folder: str, precision: str = "mixed") -> None:
+        super().__init__()
+        transformers.logging.disable_progress_bar()
+        self.family = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
+        if self.family not in MODELS:
+            raise BFDetError(f"{folder} is not an OWL-ViT or OWLv2 checkpoint: its model type is {self.family}")
+        self.model, loading = getattr(transformers, MODELS[self.family]).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        if faults := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
+            raise BFDetError(f"{folder} has {len(faults)} missing or mis-shaped tensors, such as {faults[0]}")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        self.side = self.model.config.vision_config.image_size
+        self.precision = precision
+        for layer in self.towers.vision_model.encoder.layers:
+            if layer.mlp.config.hidden_act == "quick_gelu":
+                layer.mlp.activation_fn = _QuickGelu()
+        self.requires_grad_(False)
+
+    @property
+    def towers(self) -> transformers.PreTrainedModel:
+        return getattr(self.model, self.family)
+
+    @torch.no_grad()
+    def embed_names(self, names: Sequence[str]) -> Tensor:
+        texts = [template.format(name_key(name)) for name in names for template in TEMPLATES]
+        limit = self.model.config.text_config.max_position_embeddings
+        vectors = []
+        for start in range(0, len(texts), TEXT_BATCH):
+            tokens = self.tokenizer(
+                texts[start : start + TEXT_BATCH],
+                padding=True,
+                truncation=True,
+                max_length=limit,
+                split_special_tokens=True,
+                return_tensors="pt",
+            )
+            vectors.append(self.towers.get_text_features(**tokens.to(self.device)).pooler_output)
+        each = F.normalize(torch.cat(vectors), dim=-1)
+        return F.normalize(each.unflatten(0, (len(names), len(TEMPLATES))).sum(1), dim=-1)
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        width, height = self._canvas(image.size)
+        pixels = F.pad(pil_to_tensor(image), (0, width - image.width, 0, height - image.height))
+        return resize(pixels, [self.side, self.side], interpolation=self.processor.resample)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.to(self.device, non_blocking=True).float()
+        mean, std = pixels.new_tensor([self.processor.image_mean, self.processor.image_std])[..., None, None] * 255
+        with autocast(self.device, self.precision):
+            grid, _ = self.model.image_embedder((pixels - mean) / std)
+        return grid.flatten(1, 2).half()
+
+    def propose(self, features: Tensor, sizes: Sequence[Size]) -> list[Proposals]:
+        boxes, vectors, scale, bias = self._heads(features)
+        objectness = ((vectors @ self._anything.T).amax(-1) * scale + bias).sigmoid()
+        corners = box_convert(boxes, "cxcywh", "xyxy")
+        proposals = []
+        for index, size in enumerate(sizes):
+            in_pixels = corners[index] * corners.new_tensor(self._canvas(size) * 2)
+            clipped = in_pixels.clamp(min=0).minimum(corners.new_tensor(size * 2))
+            proposals.append(Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index]))
+        return proposals
+
+    def losses(
+        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        boxes, vectors, scale, bias = self._heads(features)
+        logits = vectors @ names.T * scale[..., None] + bias[..., None]
+        corners = box_convert(boxes, "cxcywh", "xyxy")
+        sums: dict[str, Tensor] = {}
+        embeddings, classes = [], []
+        for index, target in enumerate(targets):
+            canvas = corners.new_tensor(self._canvas(target.size) * 2)
+            losses, tokens, pseudo_classes = set_losses(corners[index], logits[index], known, target, canvas)
+            sums = {name: sums.get(name, 0) + loss for name, loss in losses.items()}
+            embeddings.append(vectors[index, tokens])
+            classes.append(pseudo_classes)
+        return sums, torch.cat(embeddings), torch.cat(classes)
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        return [*self.model.class_head.parameters(), *self.model.box_head.parameters()]
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        return [*self.towers.vision_model.parameters(), *self.model.layer_norm.parameters()]
+
+    def save(self, folder: str) -> None:
+        for part in (self.model, self.tokenizer, self.processor):
+            part.save_pretrained(folder)
+
+    @cached_property
+    def _anything(self) -> Tensor:
+        return self.embed_names(ANYTHING)
+
+    def _canvas(self, size: Size) -> Size:
+        """The area that the square input covers: OWL-ViT stretches the image, OWLv2 pads it right and below."""
+        return (max(size), max(size)) if self.family == "owlv2" else size
+
+    def _heads(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each token: its box (centre and size, from 0 to 1), unit vector, logit scale and logit bias."""
+        tokens = features.to(self.device).float()
+        head = self.model.class_head
+        scale = F.elu(head.logit_scale(tokens)[..., 0]) + 1
+        boxes = (self.model.box_head(tokens) + self.model.box_bias).sigmoid()
+        return boxes, F.normalize(head.dense0(tokens), dim=-1), scale, head.logit_shift(tokens)[..., 0] * scale
+
+
+class _QuickGelu(nn.Module):
+    """x sigmoid(1.702 x), in place on the widest activations of the model and so without two copies of them."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad:
+            return inputs * torch.sigmoid(1.702 * inputs)
+        return inputs.mul_(inputs.mul(1.702).sigmoid_())

@@ -1,0 +1,73 @@
+"""The detection loss of a DETR-like detector: one-to-one matching, then focal, L1 and GIoU losses."""
+
+from __future__ import annotations
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torchvision.ops import (
+    box_convert,
+    box_iou,
+    generalized_box_iou,
+    generalized_box_iou_loss,
+    sigmoid_focal_loss,
+)
+
+from bfdet_ray.detectors.protocol import Targets
+from bfdet_ray.method.regions import inside
+
+# OWL-ViT's own values; it weighs the three losses equally.
+FOCAL_ALPHA, FOCAL_GAMMA = 0.3, 2.0
+# A token that overlaps a pseudo-box this much is looking at that object.
+PSEUDO_IOU = 0.5
+
+
+@torch.no_grad()
+def assign(boxes: Tensor, logits: Tensor, wanted: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The cheapest one-to-one pairs of tokens (boxes [T, 4], logits [T, C]) and wanted boxes [G, 4]."""
+    chosen = logits[:, classes]
+    cost = (
+        _focal(chosen, torch.ones_like(chosen))
+        - _focal(chosen, torch.zeros_like(chosen))
+        + torch.cdist(_centred(boxes), _centred(wanted), p=1)
+        - generalized_box_iou(boxes, wanted)
+    )
+    # A diverged model must reach the loop's own check, which names the step and the images.
+    tokens, targets = linear_sum_assignment(cost.nan_to_num(1e6, 1e6, 1e6).cpu().numpy())
+    return torch.as_tensor(tokens, device=boxes.device), torch.as_tensor(targets, device=boxes.device)
+
+
+def set_losses(
+    boxes: Tensor, logits: Tensor, known: int, target: Targets, canvas: Tensor
+) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """One image's summed losses, then the token and the class of each pseudo-box.
+
+    `boxes` [T, 4] are corners from 0 to 1, and `canvas` [4] brings the targets to that range. Known and pseudo-boxes
+    are matched together, so that no token serves both. Only the first `known` columns of `logits` take a loss.
+    """
+    wanted = torch.cat([target.boxes, target.pseudo_boxes]).to(boxes.device) / canvas
+    classes = torch.cat([target.classes, target.pseudo_classes]).to(boxes.device)
+    tokens, matches = assign(boxes, logits, wanted, classes)
+    real = matches < len(target.boxes)
+
+    ignored = (box_iou(wanted[len(target.boxes) :], boxes.detach()) > PSEUDO_IOU).any(0)
+    ignored |= inside(boxes.detach(), target.crowds.to(boxes.device) / canvas, share=0.5).any(0)
+    ignored[tokens] = ~real
+    truth = torch.zeros_like(logits[:, :known])
+    truth[tokens[real], classes[matches[real]]] = 1
+
+    predicted, expected = boxes[tokens[real]], wanted[matches[real]]
+    losses = {
+        "class": _focal(logits[:, :known], truth)[~ignored].sum(),
+        "l1": (_centred(predicted) - _centred(expected)).abs().sum(),
+        "giou": generalized_box_iou_loss(predicted, expected, reduction="sum"),
+    }
+    return losses, tokens[~real], classes[matches[~real]]
+
+
+def _focal(logits: Tensor, truth: Tensor) -> Tensor:
+    return sigmoid_focal_loss(logits, truth, FOCAL_ALPHA, FOCAL_GAMMA)
+
+
+def _centred(boxes: Tensor) -> Tensor:
+    return box_convert(boxes, "xyxy", "cxcywh")

@@ -1,0 +1,21 @@
+"""The error that users are meant to read."""
+
+from pydantic import ValidationError
+
+
+class BFDetError(Exception):
+    """A failure whose message names its cause in one line."""
+
+
+def describe(error: ValidationError, most: int = 5) -> str:
+    """Each invalid field with its path, on one line."""
+    problems = [
+        ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
+        for item in error.errors()[:most]
+    ]
+    rest = error.error_count() - len(problems)
+    return "; ".join(problems) + (f"; and {rest} more" if rest else "")
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())

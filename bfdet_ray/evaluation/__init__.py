@@ -1,0 +1,1 @@
+"""Detections on a validation set, and their scores."""

@@ -1,0 +1,1 @@
+"""The Ray Data stages that turn photos into labels."""

@@ -1,0 +1,80 @@
+"""Scenes: the LLM proposes them for each distinct context, and CLIP checks them in each region (Eq. 7-8)."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from bfdet_ray.config import LabelConfig
+from bfdet_ray.data.names import name_key
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.labelling.packing import unpack
+from bfdet_ray.labelling.tables import SCENES
+from bfdet_ray.llm.client import NameClient
+from bfdet_ray.method.prompts import scene_chat, scene_sentence
+from bfdet_ray.method.scenes import alignment, reliable_scenes
+from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.hub import ModelFiles
+from bfdet_ray.runtime.run import Run, Stage
+from bfdet_ray.runtime.shards import map_shards
+from bfdet_ray.runtime.storage import Row
+from bfdet_ray.vlm.clip import shared_clip
+
+Context = tuple[str, ...]
+
+
+def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> dict[Context, list[str]]:
+    """Candidate scenes by context. The empty context has them all, so a folder with no known object has scenes too."""
+    label = run.config.label
+    contexts = sorted({(), *((name,) for name in known), *map(tuple, regions.summary["contexts"])})
+    chats = [scene_chat(context, label.n_bg, run.config.data.novel) for context in contexts]
+    answers = dict(zip(contexts, llm.ask("ask scenes", chats, label.n_q, label.n_bg), strict=True))
+    answers[()] = sorted({scene for scenes in answers.values() for scene in scenes})
+    # Small models echo the question, and a known object is not a place.
+    objects, given = {name_key(name) for name in known}, [name_key(scene) for scene in label.scenes]
+    candidates = {
+        context: list(dict.fromkeys([*given, *(scene for scene in scenes if scene not in objects)]))
+        for context, scenes in answers.items()
+    }
+    if not candidates[()]:
+        raise BFDetError("no labels: the LLM gave no usable scene; check llm.model and llm.max_tokens")
+    return candidates
+
+
+def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, clip: ModelFiles, folder: str) -> Row:
+    candidates = ask_scenes(run, regions, known, llm)
+    pairs: set[tuple[Context, str]] = set()
+    tried = passed = 0
+    for shard_pairs, shard_tried in map_shards(
+        run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder)
+    ):
+        pairs.update(shard_pairs)
+        tried, passed = tried + shard_tried, passed + len(shard_pairs)
+    if not passed:
+        raise BFDetError(
+            f"no labels: none of {tried} scenes passed the scene gate, label.alpha={run.config.label.alpha}"
+        )
+    return {"pairs": sorted(pairs), "gates": [{"gate": "scene (alpha)", "tried": tried, "passed": passed}]}
+
+
+def _check(
+    label: LabelConfig, regions: Stage, candidates: dict[Context, list[str]], files: ModelFiles, folder: str, shard: int
+) -> tuple[list[tuple[Context, str]], int]:
+    clip, photos = shared_clip(files.folder), regions.rows(shard, ["image_id", "regions"])
+    contexts = {tuple(region["context"]) for photo in photos for region in photo["regions"]}
+    vectors = clip.embed_groups(
+        {context: [scene_sentence(context, scene) for scene in [None, *candidates[context]]] for context in contexts}
+    )
+    rows, pairs, tried = [], [], 0
+    for photo in photos:
+        chosen = []
+        for region in photo["regions"]:
+            context = tuple(region["context"])
+            neutral = vectors[context][0] if label.centred else None
+            scores = alignment(unpack(region["masked"])[0], vectors[context][1:], neutral, label.scale)
+            kept = reliable_scenes(scores, label.alpha, label.max_scenes).tolist()
+            chosen.append([{"name": candidates[context][index], "score": float(scores[index])} for index in kept])
+            pairs += [(context, scene["name"]) for scene in chosen[-1]]
+            tried += len(scores)
+        rows.append({"image_id": photo["image_id"], "scenes": chosen})
+    storage.write_rows(storage.shard_path(folder, shard), rows, SCENES)
+    return pairs, tried

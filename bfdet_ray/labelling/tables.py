@@ -1,0 +1,49 @@
+"""The Parquet tables that labelling stages hand on. Each has one row for each readable photo."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+BOX = pa.list_(pa.float32())
+FLOATS = pa.list_(pa.float32())
+NAMES = pa.list_(pa.string())
+VECTORS = pa.binary()  # Little-endian float16, one vector after another.
+SCORED = pa.list_(pa.struct({"name": pa.string(), "score": pa.float32()}))
+
+REGIONS = pa.schema(
+    {
+        "image_id": pa.int64(),
+        "boxes": pa.list_(BOX),
+        "vectors": VECTORS,
+        "scale": FLOATS,
+        "bias": FLOATS,
+        "objectness": FLOATS,
+        # Each proposal's best known class, as a position among the known names, and its probability (Eq. 6).
+        "known_classes": pa.list_(pa.int32()),
+        "known_probabilities": FLOATS,
+        # CLIP's vector for each proposal, with `label.matcher=clip`.
+        "crop_vectors": VECTORS,
+        "regions": pa.list_(pa.struct({"box": BOX, "context": NAMES, "masked": VECTORS, "whole": VECTORS})),
+    }
+)
+SCENES = pa.schema({"image_id": pa.int64(), "scenes": pa.list_(SCORED)})
+
+# A name that passed both gates in one region.
+SUGGESTION = pa.struct(
+    {
+        "name": pa.string(),
+        "file_name": pa.string(),
+        "region": BOX,
+        "context": NAMES,
+        "scene": pa.string(),
+        "scene_score": pa.float32(),
+        "object_score": pa.float32(),
+    }
+)
+OBJECTS = pa.schema({"image_id": pa.int64(), "suggestions": pa.list_(SUGGESTION)})
+
+EVIDENCE = pa.struct(
+    {"name_from": pa.string(), "suggestion": SUGGESTION, "probability": pa.float32(), "rivals": SCORED}
+)
+LABEL = pa.struct({"name": pa.string(), "box": BOX, "score": pa.float32(), "evidence": EVIDENCE})
+LABELS = pa.schema({"image_id": pa.int64(), "labels": pa.list_(LABEL)})

@@ -1,0 +1,152 @@
+"""What generates text for the service. Runs with torch and transformers alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from bfdet_ray.llm import attention
+from bfdet_ray.runtime.devices import best_device
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request: `n` samples for one tokenised prompt."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    temperature: float
+    seed: int
+    n: int = 1
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    finish_reason: Literal["stop", "length"]
+    tokens: int
+
+
+class Engine(Protocol):
+    """A sample must depend on its own job alone, never on the rest of the batch."""
+
+    context_length: int
+
+    def encode(self, messages: list[dict[str, str]]) -> tuple[int, ...]: ...
+
+    def generate(self, jobs: Sequence[Job]) -> list[list[Sample]]: ...
+
+
+class TransformersEngine:
+    """Batched decoding for Llama-style chat models.
+
+    The start that all prompts share is computed and stored once, each prompt is read once for all its samples,
+    and finished samples leave the batch. It runs in float32: bfloat16's rounding depends on the batch's shape,
+    by enough to change a sample.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.device = best_device()
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention.NAME)
+        self.model = model.to(self.device).eval()
+        self.context_length = model.config.max_position_embeddings
+        self.ends = {*np.atleast_1d(model.generation_config.eos_token_id).tolist(), self.tokenizer.eos_token_id}
+
+    def encode(self, messages: list[dict[str, str]]) -> tuple[int, ...]:
+        """Tokens of the chat. A message cannot spell the template's own markers, so it stays text."""
+        markers = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        safe = []
+        for message in messages:
+            content = message["content"]
+            for marker in markers:
+                content = content.replace(marker, f"{marker[0]} {marker[1:]}")
+            safe.append({**message, "content": content})
+        chat = self.tokenizer.apply_chat_template(safe, add_generation_prompt=True, enable_thinking=False)
+        return tuple(chat["input_ids"])
+
+    @torch.inference_mode()
+    def generate(self, jobs: Sequence[Job]) -> list[list[Sample]]:
+        prefix, cache, visible, logits = self._read_prompts([job.prompt for job in jobs])
+        draws = [
+            _Draw(row, job, np.random.default_rng([job.seed % 2**64, number]), [])
+            for row, job in enumerate(jobs)
+            for number in range(job.n)
+        ]
+        active, rows = draws, [draw.job_index for draw in draws]
+        logits = logits[rows]
+        while True:
+            for draw, token in zip(active, _sample(logits, active), strict=True):
+                draw.tokens.append(token)
+            going = [index for index, draw in enumerate(active) if not self._finished(draw)]
+            if not going:
+                break
+            active, rows = [active[index] for index in going], [rows[index] for index in going]
+            if rows != list(range(len(visible))):
+                cache.batch_select_indices(self._tensor(rows))
+            visible = torch.nn.functional.pad(visible[rows], (0, 1), value=True)
+            logits = self._forward(self._tensor([draw.tokens[-1:] for draw in active]), prefix, cache, visible)
+            rows = list(range(len(active)))
+        samples: list[list[Sample]] = [[] for _ in jobs]
+        for draw in draws:
+            text = self.tokenizer.decode(draw.tokens, skip_special_tokens=True)
+            reason: Literal["stop", "length"] = "stop" if draw.tokens[-1] in self.ends else "length"
+            samples[draw.job_index].append(Sample(text, reason, len(draw.tokens)))
+        return samples
+
+    def _read_prompts(self, prompts: list[tuple[int, ...]]) -> tuple[DynamicCache, DynamicCache, Tensor, Tensor]:
+        """The shared start's cache, the rest's cache, which of the rest is not padding, and the next logits."""
+        first, last = min(prompts), max(prompts)
+        shared = 0
+        while shared < min(map(len, prompts)) - 1 and first[shared] == last[shared]:
+            shared += 1
+        prefix, cache = DynamicCache(), DynamicCache()
+        if shared:
+            self._forward(self._tensor([first[:shared]]), DynamicCache(), prefix, self._tensor([[True] * shared]))
+        width = max(map(len, prompts))
+        tokens = self._tensor([(-1,) * (width - len(prompt)) + prompt[shared:] for prompt in prompts])
+        visible = tokens >= 0
+        return prefix, cache, visible, self._forward(tokens.clamp(min=0), prefix, cache, visible)
+
+    def _forward(self, tokens: Tensor, prefix: DynamicCache, cache: DynamicCache, visible: Tensor) -> Tensor:
+        positions = prefix.get_seq_length() + (visible.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self.model(
+            tokens, position_ids=positions, cache=cache, logits_to_keep=1, shared_prefix=prefix, visible=visible
+        )
+        return output.logits[:, -1]
+
+    def _finished(self, draw: _Draw) -> bool:
+        return draw.tokens[-1] in self.ends or len(draw.tokens) >= draw.job.max_tokens
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+
+@dataclass
+class _Draw:
+    job_index: int
+    job: Job
+    random: np.random.Generator
+    tokens: list[int]
+
+
+def _sample(logits: Tensor, draws: Sequence[_Draw]) -> list[int]:
+    """The Gumbel-max trick: rounding changes a token only if the best two all but tie."""
+    noise = np.stack([draw.random.standard_exponential(logits.shape[1], np.float32) for draw in draws])
+    temperatures = logits.new_tensor([[draw.job.temperature] for draw in draws])
+    scores = logits - temperatures * torch.from_numpy(noise).to(logits.device).clamp(min=1e-20).log()
+    for row, draw in enumerate(draws):
+        if draw.job.top_p < 1 and draw.job.temperature > 0:
+            shares, order = (logits[row] / draw.job.temperature).softmax(0).sort(descending=True)
+            scores[row, order[shares.cumsum(0) - shares >= draw.job.top_p]] = -torch.inf
+    return scores.argmax(1).tolist()
+
+
+ENGINES: dict[str, type[TransformersEngine]] = {"transformers": TransformersEngine}

@@ -1,0 +1,25 @@
+"""Matching boxes to names (Eq. 10-12)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def similarities(boxes: Tensor, names: Tensor) -> Tensor:
+    """Eq. 10: cosines [B, N] of box vectors [B, D] with name vectors [N, D]."""
+    return torch.nn.functional.normalize(boxes, dim=-1) @ torch.nn.functional.normalize(names, dim=-1).T
+
+
+def name_probabilities(cosines: Tensor, scale: float = 100.0, allowed: Tensor | None = None) -> Tensor:
+    """Eq. 11: a softmax [B, N] over each box's `allowed` names [B, N]. A box with none gets zeros."""
+    logits = scale * cosines
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed, -torch.inf)
+    return logits.softmax(-1).nan_to_num(0)
+
+
+def match(probabilities: Tensor, omega: float = 0.6) -> tuple[Tensor, Tensor]:
+    """Eq. 12: each box's best name [B], and whether it passes `omega` [B]."""
+    best, names = probabilities.max(-1)
+    return names, best > omega

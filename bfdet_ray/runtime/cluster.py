@@ -1,0 +1,119 @@
+"""Joining a Ray cluster, or starting a private one that talks to nobody and leaves nothing behind."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from bfdet_ray.config import ClusterConfig
+from bfdet_ray.errors import BFDetError, one_line
+
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # Otherwise Ray reports that reporting is off.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this gives the node a loopback address.
+    "RAY_worker_niceness": "0",  # Beside a busy process, nice workers take minutes to start.
+    "GLOO_SOCKET_IFNAME": next((name for name in ("lo", "lo0") if name in psutil.net_if_addrs()), ""),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# Freed tensors go back to the allocator, not to the kernel, which would have to clear them again for the next layer.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    cpus: int
+    gpus: int
+    cpus_per_node: int
+
+
+@contextmanager
+def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
+    """A cluster for the length of the block. One that the caller has already joined is used and left running."""
+    address = config.address or os.environ.get("RAY_ADDRESS", "local")
+    with _environment(PRIVATE | KEEP_MEMORY if address == "local" else {}):
+        import ray
+
+        if ray.is_initialized():
+            yield _capacity(config)
+            return
+        with _private_cluster(min_cpus) if address == "local" else _remote_cluster(address):
+            yield _capacity(config)
+
+
+def _capacity(config: ClusterConfig) -> Capacity:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if config.gpus and config.gpus > gpus and not (config.address or os.environ.get("RAY_ADDRESS")):
+        raise BFDetError(f"cluster.gpus asks for {config.gpus} GPUs, and this machine has {gpus}")
+    return Capacity(sum(cpus), gpus if config.gpus is None else config.gpus, min(cpus))
+
+
+@contextmanager
+def _remote_cluster(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address=address)
+    except ConnectionError as error:
+        raise BFDetError(f"cannot reach the Ray cluster at {address}: {one_line(error)}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_cluster(min_cpus: int) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants, utils
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Read on import, which the caller may have done already.
+    earlier = set(psutil.Process().children(recursive=True))
+    with _home_that_stops_cloud_probes() as home:
+        try:
+            with _environment({"HOME": home}):
+                ray.init(address="local", num_cpus=max(int(utils.get_num_cpus()), min_cpus), include_dashboard=False)
+            yield
+        finally:
+            # Listed first: once their parents end, workers are no longer this process's descendants.
+            started = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
+            ray.shutdown()
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, timeout=1)
+
+
+@contextmanager
+def _home_that_stops_cloud_probes() -> Iterator[str]:
+    """Ray asks cloud metadata addresses where it runs, unless ~/ray_bootstrap_config.yaml exists.
+
+    Its processes get a home with that file, and with links to the real one's model cache and credentials.
+    """
+    with tempfile.TemporaryDirectory(prefix="bfdet-home-") as home:
+        for entry in Path.home().glob(".*"):
+            Path(home, entry.name).symlink_to(entry)
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield home
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

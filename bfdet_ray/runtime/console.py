@@ -1,0 +1,55 @@
+"""Progress and messages for the user, kept apart from what libraries print."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TextIO
+
+from tqdm import tqdm
+
+_terminal: TextIO | None = None
+
+
+def _stream() -> TextIO:
+    return _terminal or sys.stderr
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=_stream())
+    _stream().flush()
+
+
+def progress(title: str, total: int, unit: str) -> tqdm:
+    """A progress bar. In a log it moves rarely."""
+    interval = 0.2 if _stream().isatty() else 30
+    return tqdm(
+        desc=f"{title:<14}", total=total, unit=unit, file=_stream(), mininterval=interval, miniters=1, smoothing=0
+    )
+
+
+@contextmanager
+def divert_output(log: IO[bytes]) -> Iterator[None]:
+    """Send all that this process and its children print to `log`. Ray prints from C++ too, hence the descriptors."""
+    global _terminal
+    streams = sys.stdout, sys.stderr
+    for stream in streams:
+        stream.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(saved[2], "w", closefd=False, errors="backslashreplace") as terminal:
+        # A notebook's or a test's stderr is not descriptor 2, and needs no rescue.
+        _terminal = terminal if sys.stderr is sys.__stderr__ else sys.stderr
+        for descriptor in saved:
+            os.dup2(log.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            _terminal = None
+            for stream in streams:
+                stream.flush()
+            for descriptor, copy in saved.items():
+                os.dup2(copy, descriptor)
+    for copy in saved.values():
+        os.close(copy)

@@ -1,0 +1,28 @@
+"""The torch device of this process, and its precision."""
+
+from __future__ import annotations
+
+import torch
+
+
+def best_device() -> torch.device:
+    """Ray shows a worker only the GPUs that it was given."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32, so only hardware support counts."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    if precision == "mixed" and has_bfloat16(device):
+        return torch.autocast(device.type, torch.bfloat16)
+    return torch.autocast(device.type, enabled=False)
+
+
+def batch_size(device: torch.device, asked: int | None) -> int:
+    """One image already fills a CPU, and more would fall out of its cache."""
+    return asked or (32 if device.type == "cuda" else 1)

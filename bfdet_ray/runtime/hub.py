@@ -1,0 +1,67 @@
+"""Model files by name. A model that is already downloaded is opened without touching the network."""
+
+from __future__ import annotations
+
+import atexit
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.runtime import storage
+
+# Safetensors only: a pickle can run code when it is opened.
+FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """One exact version of a model, which any node can open."""
+
+    source: str
+    revision: str
+
+    @property
+    def folder(self) -> str:
+        if self.source.startswith("/"):
+            return self.source
+        if "://" in self.source:
+            return _download_folder(self.source, self.revision)
+        return _snapshot(self.source, self.revision)
+
+
+def pin(source: str) -> ModelFiles:
+    """Fix the version of a Hugging Face model or a stored folder. The revision goes into every cache key."""
+    if not source.startswith("/") and "://" not in source:
+        return ModelFiles(source, Path(_snapshot(source, None)).name)
+    if not storage.is_folder(source):
+        raise BFDetError(f"the model folder {source} does not exist")
+    files = storage.list_files(source)
+    if not any(name.endswith(".safetensors") for name in files):
+        raise BFDetError(f"{source} holds no model: it has no .safetensors file")
+    return ModelFiles(source, storage.fingerprint(files))
+
+
+def _snapshot(name: str, revision: str | None) -> str:
+    from huggingface_hub import snapshot_download
+
+    for offline in (True, False):
+        try:
+            folder = str(snapshot_download(name, revision=revision, allow_patterns=FILES, local_files_only=offline))
+        except Exception as error:  # The hub's and its HTTP client's errors share no narrower base.
+            if not offline:
+                raise BFDetError(f"cannot download the model {name}: {one_line(error)}") from None
+        else:
+            if any(Path(folder).glob("*.safetensors")):
+                return folder
+    raise BFDetError(f"the model {name} has no safetensors weights")
+
+
+@cache
+def _download_folder(source: str, revision: str) -> str:
+    folder = tempfile.mkdtemp(prefix=f"bfdet-{revision}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    storage.copy_folder(source, folder)
+    return folder

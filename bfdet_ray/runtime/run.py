@@ -1,0 +1,102 @@
+"""A run folder, and stages that are done once for each set of inputs."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import yaml
+
+from bfdet_ray.config import Config
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.cluster import Capacity, connect
+from bfdet_ray.runtime.storage import Row
+
+MARKER = "_DONE.json"
+OWNED = ("config.yaml", "labels", "model", "metrics.json", "report.html", "checkpoints", "stages", "cache", "logs")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A finished stage. Its tables are split into the same shards as the index, so stages join by shard number."""
+
+    key: str
+    folder: str
+    summary: Row
+
+    def rows(self, shard: int, columns: list[str] | None = None) -> list[Row]:
+        return storage.read_rows(storage.shard_path(self.folder, shard), columns)
+
+    def by_image(self, shard: int, columns: list[str] | None = None) -> dict[int, Row]:
+        return {row["image_id"]: row for row in self.rows(shard, columns and ["image_id", *columns])}
+
+
+class Run:
+    """Starts Ray only when a stage needs it, and stops it on leaving the `with` block."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.folder = config.output
+        self.log: str | None = None
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._exits.close()
+        if error is not None and self.log:
+            error.add_note(f"Ray's log: {self.log}")
+
+    @cached_property
+    def cluster(self) -> Capacity:
+        self.log = f"{self.folder}/logs/ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
+        local = self.log
+        if "://" in self.log:  # Object stores cannot be appended to.
+            local = self._exits.enter_context(tempfile.TemporaryDirectory()) + "/ray.log"
+            self._exits.callback(lambda log: storage.write_bytes(log, Path(local).read_bytes()), self.log)
+        Path(local).parent.mkdir(parents=True, exist_ok=True)
+        self._exits.enter_context(console.divert_output(self._exits.enter_context(Path(local).open("ab"))))  # noqa: SIM115
+        return self._exits.enter_context(connect(self.config.cluster, min_cpus=self.config.train.workers))
+
+    def claim_folder(self) -> None:
+        """Refuse a folder in which a run would overwrite somebody's files."""
+        if storage.exists(self.folder) and not storage.is_folder(self.folder):
+            raise BFDetError(f"output {self.folder} is a file, not a folder")
+        if storage.exists(f"{self.folder}/run.json"):
+            storage.read_json(f"{self.folder}/run.json")
+        elif taken := [name for name in OWNED if storage.exists(f"{self.folder}/{name}")]:
+            raise BFDetError(f"output {self.folder} is not a run folder, and a run would overwrite its {taken[0]}")
+        else:
+            storage.write_json(f"{self.folder}/run.json", {})
+
+    def save_config(self) -> None:
+        settings = yaml.safe_dump(self.config.model_dump(), sort_keys=False, allow_unicode=True)
+        storage.write_bytes(f"{self.folder}/config.yaml", settings.encode())
+
+    def stage(self, name: str, inputs: list[object], build: Callable[[str], Row], publishes: str = "") -> Stage:
+        """Call `build(folder)` unless it has already finished for these `inputs`: earlier stages and settings.
+
+        A stage that `publishes` a file, such as `labels/coco.json`, keeps only its latest result, in that folder.
+        """
+        key = storage.fingerprint(name, [part.key if isinstance(part, Stage) else part for part in inputs])
+        folder = f"{self.folder}/{publishes.rpartition('/')[0] or f'stages/{name}-{key}'}"
+        marker = f"{folder}/{MARKER}"
+        if storage.exists(marker) and (not publishes or storage.exists(f"{self.folder}/{publishes}")):
+            done = storage.read_json(marker)
+            if done["key"] == key:
+                return Stage(key, folder, done["summary"])
+        storage.delete(marker)
+        start = time.monotonic()
+        summary = build(folder)
+        storage.write_json(marker, {"key": key, "seconds": round(time.monotonic() - start, 1), "summary": summary})
+        # Read back, so that a first run and a rerun see exactly the same values.
+        return Stage(key, folder, storage.read_json(marker)["summary"])

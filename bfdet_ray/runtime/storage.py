@@ -1,0 +1,143 @@
+"""Stored input and output, through pyarrow.fs. A file appears whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from bfdet_ray.errors import BFDetError, one_line
+
+FORMAT_VERSION = 1
+Row = dict[str, Any]
+
+
+@lru_cache
+def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        return fs.FileSystem.from_uri(uri)
+    except (pa.ArrowException, OSError) as error:
+        raise BFDetError(f"cannot open {uri}: {one_line(error)}") from None
+
+
+def resolve(location: str) -> tuple[fs.FileSystem, str]:
+    """The file system and path. Only the bucket is parsed as a URI, so that `#`, `?` and `%` stay in file names."""
+    scheme, is_uri, rest = location.partition("://")
+    if not is_uri or location.startswith("/"):
+        return fs.LocalFileSystem(), str(Path(location).absolute())
+    bucket, _, path = rest.partition("/")
+    filesystem, root = _bucket(f"{scheme}://{bucket or '/'}")
+    return filesystem, f"{root.rstrip('/')}/{path}"
+
+
+def info(location: str) -> fs.FileInfo:
+    filesystem, path = resolve(location)
+    return filesystem.get_file_info(path)
+
+
+def exists(location: str) -> bool:
+    return bool(info(location).type != fs.FileType.NotFound)
+
+
+def is_folder(location: str) -> bool:
+    return bool(info(location).type == fs.FileType.Directory)
+
+
+def list_files(folder: str) -> dict[str, str]:
+    """Each file's path below `folder`, sorted, with a stamp that changes when the file does."""
+    filesystem, path = resolve(folder)
+    entries = filesystem.get_file_info(fs.FileSelector(path, recursive=True))
+    stamps = {
+        str(PurePosixPath(entry.path).relative_to(path)): f"{entry.size}-{entry.mtime_ns}"
+        for entry in entries
+        if entry.is_file
+    }
+    return dict(sorted(stamps.items()))
+
+
+def open_read(location: str) -> pa.NativeFile:
+    filesystem, path = resolve(location)
+    return filesystem.open_input_file(path)
+
+
+def read_bytes(location: str) -> bytes:
+    with open_read(location) as file:
+        return bytes(file.read())
+
+
+@contextmanager
+def open_write(location: str) -> Iterator[pa.NativeFile]:
+    filesystem, path = resolve(location)
+    filesystem.create_dir(str(PurePosixPath(path).parent))
+    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with filesystem.open_output_stream(partial, compression=None) as file:
+            yield file
+        filesystem.move(partial, path)
+    except BaseException:
+        if filesystem.get_file_info(partial).is_file:
+            filesystem.delete_file(partial)
+        raise
+
+
+def write_bytes(location: str, content: bytes) -> None:
+    with open_write(location) as file:
+        file.write(content)
+
+
+def delete(location: str) -> None:
+    filesystem, path = resolve(location)
+    if is_folder(location):
+        filesystem.delete_dir(path)
+    elif exists(location):
+        filesystem.delete_file(path)
+
+
+def copy_folder(source: str, target: str) -> None:
+    for name in list_files(source):
+        with open_read(f"{source}/{name}") as reader, open_write(f"{target}/{name}") as writer:
+            writer.upload(reader, buffer_size=2**24)
+
+
+def write_json(location: str, content: Row) -> None:
+    write_bytes(location, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1).encode())
+
+
+def read_json(location: str) -> Row:
+    try:
+        content: Row = json.loads(read_bytes(location))
+        version = content.pop("format_version")
+    except (ValueError, KeyError, TypeError):
+        raise BFDetError(f"{location} is damaged, or was not written by bfdet") from None
+    if version > FORMAT_VERSION:
+        raise BFDetError(f"{location} has format {version}, and this release reads {FORMAT_VERSION}: upgrade bfdet-ray")
+    return content
+
+
+def shard_path(folder: str, shard: int) -> str:
+    return f"{folder}/part-{shard:06d}.parquet"
+
+
+def write_rows(location: str, rows: list[Row], schema: pa.Schema) -> None:
+    table = pa.Table.from_pylist(rows, schema.with_metadata({"format_version": str(FORMAT_VERSION)}))
+    with open_write(location) as file:
+        pq.write_table(table, file)
+
+
+def read_rows(location: str, columns: list[str] | None = None) -> list[Row]:
+    with open_read(location) as file:
+        return list(pq.ParquetFile(file).read(columns, use_threads=False).to_pylist())
+
+
+def fingerprint(*parts: object) -> str:
+    """A short key for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

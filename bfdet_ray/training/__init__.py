@@ -1,0 +1,1 @@
+"""The Ray Train loop, its data order and its checkpoints."""

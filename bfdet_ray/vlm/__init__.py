@@ -1,0 +1,1 @@
+"""CLIP for regions and text."""

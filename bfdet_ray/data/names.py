@@ -55,11 +55,13 @@ def _inflector() -> Any:
 
 @cache
 def singular(name: str) -> str:
-    """A key that a plural shares with its singular. It is not always a word: `glass` and `glasses` give `gla`."""
+    """A key that a plural shares with its singular. It is not always a word: `bus` and `buses` give `bu`."""
     key = name_key(name)
-    for _ in range(2):  # inflect takes `bus` and `glass` for plurals too, so both forms are stripped to one stem.
-        key = key and (_inflector().singular_noun(key) or key)
-    return key.rstrip("s") or key
+    for _ in range(2):  # inflect takes `bus` for a plural too, so both forms are stripped to one stem.
+        # inflect raises on stray punctuation, and would make `bra` of `brass`.
+        if re.fullmatch(r"\w+(?:[ '-]\w+)*", key) and not key.endswith("ss"):
+            key = _inflector().singular_noun(key) or key
+    return key
 
 
 def without(names: Iterable[str], excluded: Iterable[str]) -> list[str]:

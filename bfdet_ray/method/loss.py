@@ -16,7 +16,7 @@ def bfdet_loss(regions: Tensor, names: Tensor, labels: Tensor, tau: float, count
     `count` is N, where the batch is spread over workers. No pseudo-label gives zero, still joined to the graph.
     """
     total = cross_entropy(similarities(regions, names) / tau, labels, reduction="sum")
-    return total / (max(len(labels), 1) if count is None else count)
+    return total / (count or max(len(labels), 1))
 
 
 def total_loss(detector_losses: Mapping[str, Tensor], bfdet: Tensor, weight: float = 1.0) -> Tensor:

@@ -20,6 +20,8 @@ def name_probabilities(cosines: Tensor, scale: float = 100.0, allowed: Tensor | 
 
 
 def match(probabilities: Tensor, omega: float = 0.6) -> tuple[Tensor, Tensor]:
-    """Eq. 12: each box's best name [B], and whether it passes `omega` [B]."""
+    """Eq. 12: each box's best name [B], and whether it passes `omega` [B]. With no names, none passes."""
+    if not probabilities.shape[1]:
+        probabilities = probabilities.new_zeros(len(probabilities), 1)
     best, names = probabilities.max(-1)
     return names, best > omega

@@ -6,9 +6,11 @@ that mentions a held-out name is left out.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from functools import cache
 
-from bfdet_ray.data.names import name_key
+from bfdet_ray.data.names import name_key, singular
 
 Chat = list[dict[str, str]]
 
@@ -18,7 +20,7 @@ SCENE_EXAMPLES = (
     (["stethoscope"], ["hospital", "clinic", "pharmacy", "classroom", "laboratory"]),
     (["canoe", "heron"], ["swamp", "lake", "river", "campsite", "harbor"]),
 )
-OBJECT_EXAMPLES = (
+OBJECT_EXAMPLES: tuple[tuple[str, list[str], list[str]], ...] = (
     ("workshop", ["anvil"], ["hammer", "tongs", "apron", "bucket", "ladder"]),
     ("swamp", ["canoe"], ["alligator", "frog", "paddle", "turtle", "heron"]),
     ("quarry", [], ["bulldozer", "shovel", "wheelbarrow", "excavator", "drill"]),
@@ -64,11 +66,16 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(name_key(name) for name in names)
 
 
+@cache
+def _stems(text: str) -> str:
+    """Text in which a name is found only as whole words, whether singular or plural."""
+    return f" {' '.join(map(singular, re.findall(r'[^ ,.]+', name_key(text))))} "
+
+
 def _chat(examples: Sequence[tuple[str, Sequence[str]]], question: str, held_out: Sequence[str]) -> Chat:
     chat = [{"role": "system", "content": SYSTEM}]
     for asked, names in examples:
         answer = ", ".join(names)
-        words = f" {asked} {answer} ".replace(",", "").replace(".", "")
-        if not any(f" {name_key(name)} " in words for name in held_out):
+        if not any(_stems(name) in _stems(f"{asked} {answer}") for name in held_out):
             chat += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
     return [*chat, {"role": "user", "content": question}]

@@ -1,0 +1,62 @@
+import math
+
+import pytest
+import torch
+from pytest import approx
+
+from bfdet_ray.method.matching import match, name_probabilities, similarities
+
+
+def softmax(logits):
+    return [math.exp(logit) / sum(map(math.exp, logits)) for logit in logits]
+
+
+def test_similarities_are_cosines_whatever_the_lengths():
+    cosines = similarities(torch.tensor([[3.0, 4], [0, 0]]), torch.tensor([[2.0, 0], [0, -5], [12, 5]]))
+    assert cosines.tolist() == [approx([3 / 5, -4 / 5, 56 / 65]), [0, 0, 0]]
+
+
+@pytest.mark.parametrize(("scale", "passes"), [(100, True), (1, False)], ids=["clip", "literal"])
+def test_a_clear_winner_passes_omega_only_with_a_scale(scale, passes):
+    cosines = [0.22, 0.30, 0.25]
+    probabilities = name_probabilities(torch.tensor([cosines]), scale)
+    assert probabilities[0].tolist() == approx(softmax([scale * cosine for cosine in cosines]), rel=1e-4)
+    assert [part.item() for part in match(probabilities)] == [1, passes]
+
+
+def test_match_needs_more_than_omega():
+    names, passed = match(torch.tensor([[0.5, 0.25], [0.25, 0.75]]), omega=0.5)
+    assert (names.tolist(), passed.tolist()) == ([0, 1], [False, True])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_box_chooses_among_its_own_names_alone(seed):
+    random = torch.Generator().manual_seed(seed)
+    cosines, allowed = torch.rand(12, 4, generator=random) / 10, torch.rand(12, 4, generator=random) < 0.5
+    allowed[0] = False
+    probabilities = name_probabilities(cosines, allowed=allowed)
+    names, passed = match(probabilities, omega=0)
+    assert not probabilities[~allowed].any()
+    assert passed.tolist() == allowed.any(1).tolist()
+    for box in passed.nonzero()[:, 0]:
+        own = cosines[box, allowed[box]].tolist()
+        assert probabilities[box, allowed[box]].tolist() == approx(softmax([100 * value for value in own]), rel=1e-4)
+        assert cosines[box, names[box]] == max(own)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_order_of_names_does_not_matter(seed):
+    random = torch.Generator().manual_seed(seed)
+    boxes, names = torch.randn(2, 7, 16, generator=random)
+    order = torch.randperm(7, generator=random)
+    best, passed = match(name_probabilities(similarities(boxes, names)))
+    shuffled, still = match(name_probabilities(similarities(boxes, names[order])))
+    assert order[shuffled].tolist() == best.tolist()
+    assert still.tolist() == passed.tolist()
+
+
+@pytest.mark.parametrize(("boxes", "names"), [(0, 3), (2, 0), (0, 0)])
+def test_no_boxes_or_no_names_match_nothing(boxes, names):
+    best, passed = match(name_probabilities(similarities(torch.ones(boxes, 4), torch.ones(names, 4))), omega=0)
+    assert best.shape == (boxes,)
+    assert passed.tolist() == [False] * boxes

@@ -30,11 +30,12 @@ class CocoImage(TypedDict):
 
 @_open_record
 class CocoAnnotation(TypedDict):
-    id: NotRequired[Id]
+    id: NotRequired[Id | None]
     image_id: Id
     category_id: Id
     bbox: tuple[float, float, float, float]
-    iscrowd: NotRequired[int]
+    area: NotRequired[float | None]
+    iscrowd: NotRequired[int | None]
 
 
 @_open_record
@@ -69,18 +70,20 @@ def parse_coco(content: bytes, source: str) -> Row:
         "file name": [image["file_name"] for image in images],
         "category id": [category["id"] for category in categories],
         "class name": [name_key(category["name"]) for category in categories if category["id"] in used],
-        "annotation id": [annotation["id"] for annotation in annotations if "id" in annotation],
+        "annotation id": [annotation["id"] for annotation in annotations if annotation.get("id") is not None],
     }.items():
         if repeated := [value for value, count in Counter(values).items() if count > 1]:
             raise BFDetError(f"{source}: the {what} {repeated[0]!r} is used more than once")
     for field, records in (("image_id", images), ("category_id", categories)):
         if unknown := {annotation[field] for annotation in annotations} - {record["id"] for record in records}:
             raise BFDetError(f"{source}: an annotation has {field} {min(unknown)}, which the file does not list")
-    next_id = max((annotation.get("id", 0) for annotation in annotations), default=0) + 1
+    for category in categories:
+        if category["id"] in used and not name_key(category["name"]):
+            raise BFDetError(f"{source}: category {category['id']} has boxes but no name")
+    next_id = max((annotation.get("id") or 0 for annotation in annotations), default=0) + 1
     for offset, annotation in enumerate(annotations):
-        annotation.setdefault("id", next_id + offset)
-        annotation.setdefault("area", annotation["bbox"][2] * annotation["bbox"][3])
-        annotation.setdefault("iscrowd", 0)
+        defaults = {"id": next_id + offset, "area": annotation["bbox"][2] * annotation["bbox"][3], "iscrowd": 0}
+        annotation.update({field: value for field, value in defaults.items() if annotation.get(field) is None})
     return dataset
 
 

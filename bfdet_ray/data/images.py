@@ -55,16 +55,18 @@ def upright_size(location: str) -> tuple[int, int]:
 def load_photo(location: str) -> Photo:
     with _opened(location) as image:
         size = _upright_size(image)
-        shrink = min(1, MAX_SIDE / max(size))
-        image.draft(None, (max(1, int(image.width * shrink)), max(1, int(image.height * shrink))))
+        image.draft(None, _shrunk(image.size))
         return Photo(as_photo(image).image, size)
 
 
 def as_photo(image: Image.Image) -> Photo:
     upright = _rgb(ImageOps.exif_transpose(image))
-    size = upright.size
-    upright.thumbnail((MAX_SIDE, MAX_SIDE))
-    return Photo(upright, size)
+    return Photo(upright.resize(_shrunk(upright.size), reducing_gap=2), upright.size)
+
+
+def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
+    shrink = min(1, MAX_SIDE / max(size))
+    return max(1, round(size[0] * shrink)), max(1, round(size[1] * shrink))
 
 
 @contextmanager
@@ -81,7 +83,7 @@ def _opened(location: str) -> Iterator[Image.Image]:
         raise UnreadableImage(f"{location}: no such file") from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"{location}: not a {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # A damaged file makes Pillow's decoders raise anything up to IndexError.
         raise UnreadableImage(f"{location}: {one_line(error)}") from None
 
 
@@ -95,7 +97,7 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # convert() would clip everything over 255 to white. Sensors rarely fill 16 bits, so the brightest is white.
-        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
         image = Image.fromarray((values * (255 / max(values.max(), 1e-6))).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

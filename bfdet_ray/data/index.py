@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 import pyarrow as pa
@@ -66,11 +67,17 @@ class Source:
     def key(self) -> str:
         return storage.fingerprint(self.images, self.stamps, hashlib.sha256(self.content).hexdigest())
 
+    @cached_property
+    def by_spelling(self) -> dict[str, str]:
+        return {_spelling(name): name for name in self.stamps}
+
 
 def build_index(source: Source, held_out: Sequence[str], max_unreadable: float, folder: str) -> Row:
     """Write the shards, leaving out the `held_out` classes. Reads only the images' headers."""
     if source.annotations:
         dataset = parse_coco(source.content, source.annotations)
+        if not dataset["images"]:
+            raise BFDetError(f"{source.annotations} lists no images")
     else:
         images = [{"id": number, "file_name": name} for number, name in enumerate(source.stamps, 1)]
         dataset = {"images": images, "annotations": [], "categories": []}
@@ -82,7 +89,8 @@ def build_index(source: Source, held_out: Sequence[str], max_unreadable: float, 
         if annotation["category_id"] in names:
             annotations[annotation["image_id"]].append(annotation)
 
-    records, skipped = [], []
+    records: list[Row] = []
+    skipped: list[str] = []
     with ThreadPoolExecutor(16) as threads:
         for image, size in zip(dataset["images"], threads.map(partial(_size, source), dataset["images"]), strict=True):
             if isinstance(size, str):
@@ -121,10 +129,15 @@ def report_skipped(skipped: list[str], total: int, max_unreadable: float, earlie
         console.say(f"skipped {len(skipped) - MOST_NAMED} more images, which the report lists")
 
 
+def _spelling(path: str) -> str:
+    """Windows tools write backslashes, and macOS writes accents as separate characters."""
+    return unicodedata.normalize("NFC", str(PurePosixPath(path.replace("\\", "/"))))
+
+
 def _file_name(source: Source, image: Row) -> str:
-    """The path below the image folder. Windows tools write backslashes."""
+    """The path below the image folder."""
     name: str = image["file_name"]
-    return name if name in source.stamps else str(PurePosixPath(name.replace("\\", "/")))
+    return name if name in source.stamps else source.by_spelling.get(_spelling(name), name)
 
 
 def _size(source: Source, image: Row) -> tuple[int, int] | str:

@@ -56,11 +56,15 @@ def list_files(folder: str) -> dict[str, str]:
     """Each file's path below `folder`, sorted, with a stamp that changes when the file does."""
     filesystem, path = resolve(folder)
     entries = filesystem.get_file_info(fs.FileSelector(path, recursive=True))
-    stamps = {
-        str(PurePosixPath(entry.path).relative_to(path)): f"{entry.size}-{entry.mtime_ns}"
-        for entry in entries
-        if entry.is_file
-    }
+    try:
+        stamps = {
+            str(PurePosixPath(entry.path).relative_to(path)): f"{entry.size}-{entry.mtime_ns}"
+            for entry in entries
+            if entry.is_file
+        }
+    except UnicodeDecodeError as error:
+        name = error.object.decode(errors="backslashreplace")
+        raise BFDetError(f"the file name {name} is not UTF-8: rename the file") from None
     return dict(sorted(stamps.items()))
 
 
@@ -116,9 +120,10 @@ def read_json(location: str) -> Row:
     try:
         content: Row = json.loads(read_bytes(location))
         version = content.pop("format_version")
-    except (ValueError, KeyError, TypeError):
+        newer = version > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise BFDetError(f"{location} is damaged, or was not written by bfdet") from None
-    if version > FORMAT_VERSION:
+    if newer:
         raise BFDetError(f"{location} has format {version}, and this release reads {FORMAT_VERSION}: upgrade bfdet-ray")
     return content
 

@@ -1,0 +1,118 @@
+import pytest
+
+from bfdet_ray.config import load_config, settings
+from bfdet_ray.errors import BFDetError
+
+YAML = "seed: 3\ndata:\n  images: /photos\n  novel: [crème, hot dog]\ntrain:\n  rate: 1e-3  # peak\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(*overrides, text=YAML, encoding="utf-8"):
+        (tmp_path / "run.yaml").write_text(text, encoding)
+        return load_config("run.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_is_typed_and_the_rest_keeps_the_papers_defaults(load, encoding, newline):
+    config = load(text=YAML.replace("\n", newline), encoding=encoding)
+    assert (config.seed, config.data.novel, config.train.rate) == (3, ["crème", "hot dog"], 0.001)
+    paper = {"gamma": 2, "theta": 0.6, "alpha": 0.6, "beta": 0.5, "omega": 0.6, "n_bg": 5, "n_fr": 5, "n_q": 3}
+    assert config.label.model_dump(include=set(paper)) == paper
+
+
+def test_overrides_beat_the_file_and_the_last_one_wins(load):
+    config = load("seed=4", "seed = 5", "label.centred=false", "output=/runs/a=b#1")
+    assert (config.seed, config.label.centred, config.output, config.train.rate) == (5, False, "/runs/a=b#1", 0.001)
+
+
+def test_null_unsets_a_value(load):
+    assert load("train.steps=9", "train.steps=null").train.steps is None
+
+
+def test_dotted_keys_and_empty_values_in_a_file(load):
+    expected = load_config(None, ["data.images=/photos"])
+    assert load(text="data.images: /photos\nseed:\nlabel:\ntrain:\n  steps:\n") == expected
+    assert load("data.images=/photos", text="# nothing yet\n") == expected
+
+
+@pytest.mark.parametrize("names", ["no,007, hot dog,NO", "[no, 007, 'hot dog']"])
+def test_names_stay_text(load, names):
+    from_file = load(text=f"data.images: /photos\nlabel:\n  vocabulary: {names}\n")
+    assert from_file.label.vocabulary == load(f"label.vocabulary={names}").label.vocabulary == ["no", "007", "hot dog"]
+
+
+def test_paths_become_absolute_but_model_names_and_uris_do_not(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    config = load("data.images=a/", "data.annotations=~/b.json", "output=s3://bucket/run/", "detector.weights=./model")
+    assert (config.data.images, config.detector.weights) == (f"{tmp_path}/a", f"{tmp_path}/model")
+    assert (config.data.annotations, config.output) == ("/home/someone/b.json", "s3://bucket/run")
+    assert load("llm.model=maker/model").llm.model == "maker/model"
+
+
+def test_a_vocabulary_turns_discovery_off_unless_it_is_asked_for(load):
+    assert load().label.discovers
+    assert not load("label.vocabulary=a").label.discovers
+    assert load("label.vocabulary=a", "label.discover=true").label.discovers
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ("train.step=5", r"unknown setting train\.step; did you mean train\.steps\?"),
+        ("lable.min_score=0", r"did you mean label\.min_score\?"),
+        ("other.yaml", "write key=value"),
+        ("train.steps=many", r"train\.steps: .*integer"),
+        ("train.rate=nan", r"train\.rate"),
+        ("label.theta=1.5 seed=-1", r"seed: .*label\.theta: "),
+        ("label.pool=all", "'dataset' or 'region'"),
+        ("data.images=", r"data\.images"),
+        ("data.novel=[a,", r"data\.novel is not valid YAML"),
+        ("data.known=Crème", "crème cannot be both known and novel"),
+        ("data.known=a data.annotations=b.json", "not both"),
+        ("data.val_images=val", "needs val_annotations"),
+        ("label.vocabulary=,", "vocabulary is empty"),
+        ("label.discover=false", "needs a vocabulary"),
+        ("train.workers=4 train.batch_size=2", "4 workers need a batch_size of 4"),
+        ("llm.url=localhost:8000", "must look like http"),
+    ],
+)
+def test_a_bad_override_is_explained_on_one_line(load, overrides, problem):
+    with pytest.raises(BFDetError, match=rf"^.*{problem}.*\Z"):
+        load(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", r"data\.images: Field required"),
+        ("data:\n  image: /photos\n", r"did you mean data\.images\?"),
+        ("- seed\n", r"run\.yaml must hold `key: value` settings"),
+        ("data:\n\timages: /photos\n", r"run\.yaml is not valid YAML.*line 2"),
+        (YAML + "seed: 4\n", "seed is given twice"),
+    ],
+)
+def test_a_bad_file_is_explained_on_one_line(load, text, problem):
+    with pytest.raises(BFDetError, match=rf"^.*{problem}.*\Z"):
+        load(text=text)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(BFDetError, match=r"gone\.yaml: No such file"):
+        load_config(tmp_path / "gone.yaml")
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@127.0.0.1/v1", "http://127.0.0.1/v1?key=secret"])
+def test_a_key_in_the_url_is_refused_without_being_repeated(load, url):
+    with pytest.raises(BFDetError, match="BFDET_LLM_API_KEY") as caught:
+        load(f"llm.url={url}")
+    assert "secret" not in str(caught.value)
+
+
+def test_every_setting_is_documented():
+    assert [key for key, field in settings() if not field.description] == []

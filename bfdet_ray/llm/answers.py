@@ -10,7 +10,8 @@ MAX_WORDS = 3
 MAX_LENGTH = 40
 _THOUGHT = re.compile(r"(?s)^.*</think>|<think>.*$")
 _FENCE = re.compile(r"```\w*")
-_INTRODUCTION = re.compile(r"(?s)^[^,\n]*:")
+# Up to the first colon, unless that is in a list's first item, where a description follows it and not a name.
+_INTRODUCTION = re.compile(r"(?i)^(?!\d+[.)]|[-*•] )(?:(?:sure|okay|certainly|of course),)?[^,\n]*:")
 _ORNAMENT = re.compile(r"^(?:\d+[.)]\s*|[-*•\"'\[{\s]+|(?:and|or|an?|the|some)\s+)+|[*\"'\]}.!\s]+$")
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _NOT_NAMES = {"etc", "none", "null", "nothing", "other", "others", "object", "objects", "thing", "things", "item"}

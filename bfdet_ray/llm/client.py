@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,11 @@ from bfdet_ray.method.prompts import Chat
 from bfdet_ray.runtime import console, storage
 
 KEY_VARIABLE = "BFDET_LLM_API_KEY"
+
+
+def _api_key() -> str:
+    """A key that was read from a file often ends in a line break, which no header may hold."""
+    return os.environ.get(KEY_VARIABLE, "").strip()
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,11 @@ class NameClient:
 
     def _connect(self) -> openai.OpenAI:
         external = self.config.url is not None
-        # Neither OpenAI's own key nor a proxy from the environment belongs in a request to our own service.
+        # The environment's OpenAI account is sent to no endpoint, and its proxy never stands before our own service.
         return openai.OpenAI(
             base_url=self.endpoint(),
-            api_key=(external and os.environ.get(KEY_VARIABLE)) or "none",
+            api_key=(external and _api_key()) or "none",
+            default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),  # type: ignore[arg-type]
             http_client=openai.DefaultHttpxClient(trust_env=external),
         )
 
@@ -71,12 +78,15 @@ class NameClient:
                 seed=int(key, 16) % 2**31,
                 extra_body={"chat_template_kwargs": {"enable_thinking": False}} if thinks else None,
             )
+            answers = [(choice.message.content, choice.finish_reason) for choice in response.choices]
+        except (json.JSONDecodeError, AttributeError, TypeError):  # The library does not validate a response.
+            answers = []
         except openai.APIError as error:
-            problem = one_line(error).replace(os.environ.get(KEY_VARIABLE) or "\0", "[key]")[:300]
+            problem = one_line(error).replace(_api_key() or "\0", "[key]")[:300]
             raise BFDetError(f"the LLM at {client.base_url} failed: {problem}") from None
-        if not getattr(response, "choices", None):
+        if not answers:
             raise BFDetError(f"{client.base_url} did not answer with a chat completion")
-        whole = [choice.message.content for choice in response.choices if choice.finish_reason == "stop"]
+        whole = [text for text, reason in answers if reason == "stop"]
         replies = [", ".join(names) for reply in whole if (names := parse_names(reply, self.config.max_tokens))]
         if replies:
             storage.write_json(f"{self.cache}/{key}.json", {"prompt": chat[-1]["content"], "replies": replies})

@@ -1,0 +1,156 @@
+import json
+import os
+import socket
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
+
+import pytest
+
+from bfdet_ray.config import LlmConfig
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.llm.api import ChatRequest
+from bfdet_ray.llm.client import KEY_VARIABLE, NameClient
+
+KEY = "not-a-real-key"
+
+
+def completion(*choices):
+    choices = [{"message": {"content": text}, "finish_reason": reason} for text, reason in choices]
+    return 200, json.dumps({"choices": choices})
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        self.server.heads.append(f"{self.path}\n{self.headers}")
+        status, body = self.server.answer(request["messages"][-1]["content"])
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html" if body.startswith("<") else "application/json")
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests, server.heads = f"http://127.0.0.1:{server.server_port}/v1", [], []
+        server.answer = lambda place: completion((f"{place} door, pan, lid", "stop"), ("Pan, fork", "stop"))
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def client(server, tmp_path):
+    return NameClient(LlmConfig(url=server.url, concurrency=4), "model 1", 0, str(tmp_path), lambda: server.url)
+
+
+def ask(client, *places, samples=2, most=2):
+    return client.ask("ask", [[{"role": "user", "content": place}] for place in places], samples, most)
+
+
+def test_each_distinct_prompt_is_asked_once_in_a_form_that_our_service_takes(client, server):
+    barn, shed = ["barn door", "pan", "fork"], ["shed door", "pan", "fork"]
+    assert ask(client, "barn", "shed", "barn") == [barn, shed, barn]
+    assert ask(client, "shed", "hall")[0] == shed
+    requests = [ChatRequest(**request) for request in server.requests]
+    assert sorted(request.messages[0].content for request in requests) == ["barn", "hall", "shed"]
+    assert {(request.n, request.temperature, request.max_tokens) for request in requests} == {
+        (2, client.config.temperature, client.config.max_tokens)
+    }
+
+
+def test_kept_answers_need_no_endpoint(client):
+    first = ask(client, "barn")
+    offline = replace(client, endpoint=Mock(side_effect=AssertionError))
+    assert ask(offline, "barn") == first
+    assert ask(offline, "barn", most=3) == [["barn door", "pan", "lid", "fork"]]
+    assert ask(offline) == []
+
+
+def test_a_changed_model_or_setting_asks_again(client, server):
+    ask(client, "barn")
+    ask(client, "barn", samples=3)
+    ask(replace(client, identity="model 2"), "barn")
+    for change in ({"temperature": 0.1}, {"max_tokens": 9}):
+        ask(replace(client, config=client.config.model_copy(update=change)), "barn")
+    assert len(server.requests) == 5
+
+
+def test_a_prompts_seed_follows_the_runs_seed_and_not_its_company(client, server):
+    ask(client, "barn")
+    ask(replace(client, seed=1), "barn")
+    ask(replace(client, cache=f"{client.cache}/other"), "shed", "barn")
+    first, reseeded, again = (sent["seed"] for sent in server.requests if sent["messages"][0]["content"] == "barn")
+    assert first == again != reseeded
+
+
+def test_cut_off_and_empty_answers_are_dropped(client, server):
+    server.answer = lambda _: completion(("pan, refrig", "length"), (None, "stop"), ("fork", "stop"))
+    assert ask(client, "barn", samples=3) == [["fork"]]
+
+
+def test_a_prompt_with_no_usable_answer_is_not_kept(client, server):
+    server.answer = lambda _: completion(("pan, refrig", "length"))
+    assert ask(client, "barn") == [[]]
+    server.answer = lambda _: completion(("pan", "stop"))
+    assert ask(client, "barn") == [["pan"]]
+
+
+def test_answers_from_before_a_failure_are_kept(client, server):
+    server.answer = lambda place: (400, "{}") if place == "shed" else completion(("pan", "stop"))
+    with pytest.raises(BFDetError):
+        ask(client, "barn", "shed")
+    assert ask(client, "barn") == [["pan"]]
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "problem"),
+    [
+        (401, json.dumps({"error": {"message": f"wrong key {KEY}"}}), r"401.*wrong key \[key\]"),
+        (404, json.dumps({"error": {"message": "no such model\n" * 500}}), "404.*no such model"),
+        (200, "<html>Sign in</html>", "did not answer with a chat completion"),
+        (200, '{"choices": []}', "did not answer with a chat completion"),
+        (200, '{"choices": [{"text": "pan", "finish_reason": "stop"}]}', "did not answer with a chat completion"),
+        (200, '{"choices": [', "did not answer with a chat completion"),
+    ],
+    ids=["key", "long", "web page", "no choices", "not a chat", "broken JSON"],
+)
+def test_a_failure_is_one_short_line_without_the_key(client, server, status, body, problem):
+    server.answer = lambda _: (status, body)
+    with pytest.raises(BFDetError, match=rf"^.*{server.url}.*{problem}.*\Z") as caught:
+        ask(client, "barn")
+    assert KEY not in str(caught.value) and len(str(caught.value)) < 400
+
+
+def test_an_endpoint_that_is_down_is_named(client):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
+        with pytest.raises(BFDetError, match=f"{url}.*Connection error"):
+            ask(replace(client, endpoint=lambda: url), "barn")
+
+
+def test_the_key_goes_to_the_users_endpoint_and_nowhere_else(client, server, tmp_path, monkeypatch, capsys):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "meant-for-openai")
+    monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\r\n")
+    ask(client, "barn")
+    # A request that went through a proxy would name the whole URL as its path.
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    ask(replace(client, config=LlmConfig()), "shed")
+    external, own = server.heads
+    assert f"Bearer {KEY}\n" in external
+    assert own.startswith("/v1/chat/completions\n")
+    assert "meant-for-openai" not in external + own
+    assert KEY not in own + str(capsys.readouterr()) + "".join(file.read_text() for file in tmp_path.iterdir())

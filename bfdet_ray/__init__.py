@@ -1,0 +1,27 @@
+"""BFDet on Ray: teach a detector the objects that nobody labelled."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from bfdet_ray.config import Config, load_config
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.pipeline import Result, base, check, evaluate, label, report, run, train
+from bfdet_ray.prediction import predict
+from bfdet_ray.sample_run import demo
+
+if TYPE_CHECKING:
+    from bfdet_ray.model import Model
+
+__all__ = [
+    "BFDetError", "Config", "Result", "base", "check", "demo", "evaluate", "label", "load", "load_config", "predict",
+    "report", "run", "train",
+]  # fmt: skip
+
+
+def load(model: str | PathLike[str]) -> Model:
+    """The detector in a run folder or its `model/`. It needs no Ray."""
+    from bfdet_ray.model import Model
+
+    return Model(model)

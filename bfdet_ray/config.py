@@ -3,32 +3,45 @@
 from __future__ import annotations
 
 import difflib
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from bfdet_ray.data.names import name_key, split_names
 from bfdet_ray.errors import BFDetError, describe, one_line
 
 MAX_NAMES = 25_000
+NULLS = ("null", "Null", "NULL", "~")
+DEFAULT_MIN_SCORE = 0.15
 
 
-def _absolute(location: str) -> str:
+def absolute(location: str) -> str:
     """Workers do not share the driver's working directory."""
-    return location.rstrip("/") if "://" in location else str(Path(location).expanduser().absolute())
+    return location.rstrip("/") if "://" in location else str(Path(os.path.expanduser(location)).absolute())  # noqa: PTH111
 
 
 def _model_source(name: str) -> str:
-    return _absolute(name) if name.startswith(("/", ".", "~")) or Path(name).is_dir() else name
+    return absolute(name) if name.startswith(("/", ".", "~")) or os.path.isdir(name) else name  # noqa: PTH112
 
 
 def _endpoint(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("must look like http://HOST:PORT/v1")
     if parts.username or parts.password or parts.query:
         raise ValueError("must hold no credentials or query; put the key in BFDET_LLM_API_KEY")
@@ -36,7 +49,7 @@ def _endpoint(url: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Location = Annotated[Text, AfterValidator(_absolute)]
+Location = Annotated[Text, AfterValidator(absolute)]
 ModelSource = Annotated[Text, AfterValidator(_model_source)]
 Names = Annotated[list[str], BeforeValidator(split_names), Field(max_length=MAX_NAMES)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -106,10 +119,16 @@ class LlmConfig(Section):
     """What runs a deployed model."""
     temperature: Annotated[float, Field(gt=0, le=2)] = 0.8
     """The sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Tokens are drawn from the likeliest ones that make up this share. The rest spell junk."""
     max_tokens: Count = 48
     """The longest answer. One that is cut off is discarded."""
     concurrency: Count = 64
     """Requests in flight at once."""
+
+    @property
+    def sampling(self) -> list[float]:
+        return [self.temperature, self.top_p, self.max_tokens]
 
 
 class LabelConfig(Section):
@@ -123,7 +142,7 @@ class LabelConfig(Section):
     """Where a box's candidate names come from: all the photos, or only the regions that hold it (the paper)."""
     matcher: Literal["detector", "clip"] = "detector"
     """Whose vectors match boxes to names: the detector's own, or CLIP's of each crop (the paper)."""
-    min_score: Share = 0.2
+    min_score: Share = DEFAULT_MIN_SCORE
     """The cut for the labels written out and trained on; 0 writes every scored candidate."""
     gamma: Annotated[float, Field(ge=1)] = 2.0
     """How much a known object's box grows into its region (Eq. 4)."""
@@ -153,7 +172,11 @@ class LabelConfig(Section):
     """Known names in one prompt."""
     max_scenes: Count = 2
     """Scenes kept for each region, of those that pass alpha."""
-    min_name_score: Share = 0.25
+    max_prompts: Count | None = None
+    """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 32, or all for `pool=region`."""
+    min_mentions: Count = 2
+    """A discovered name needs this many of the LLM's answers. Junk is rarely repeated."""
+    min_name_score: Share = 0.35
     """A discovered name stays in the pool only if some box scores this much for it."""
     merge_ratio: Positive = 0.7
     """A discovered name merges into a commoner one that earns this share of its score on its own boxes."""
@@ -161,10 +184,6 @@ class LabelConfig(Section):
     @property
     def discovers(self) -> bool:
         return self.vocabulary is None if self.discover is None else self.discover
-
-    @property
-    def mode(self) -> str:
-        return "guided" if self.vocabulary else "discover"
 
     @model_validator(mode="after")
     def _has_names(self) -> Self:
@@ -230,6 +249,22 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def provenance(self) -> dict[str, str]:
+        """What every result records about how it was made."""
+        return {"track": "pretrained", "mode": "guided" if self.label.vocabulary else "discover"}
+
+
+def checked_names(names: Iterable[str] | str) -> list[str]:
+    """Class names that were given outside the settings, under the same rules."""
+    try:
+        checked = TypeAdapter(Names).validate_python(names if isinstance(names, str) else list(names))
+    except ValidationError as error:
+        raise BFDetError(f"bad classes: {describe(error)}") from None
+    if not checked:
+        raise BFDetError("the list of classes is empty")
+    return checked
+
 
 def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key, with its pydantic field."""
@@ -242,7 +277,10 @@ def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tupl
 
 def load_config(file: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Settings from `file`, then from `key=value` overrides. Paths are relative to the working directory."""
-    values = dict(_flatten(_parse(_read(file), str(file)) or {}, str(file))) if file else {}
+    given = list(_flatten(_parse(_read(file), str(file)) or {}, str(file))) if file else []
+    if repeated := [key for key, count in Counter(key for key, _ in given).items() if count > 1]:
+        raise BFDetError(f"{file}: {repeated[0]} is given twice")
+    values = dict(given)
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
@@ -255,7 +293,8 @@ def load_config(file: str | Path | None = None, overrides: Iterable[str] = ()) -
             nearest = difflib.get_close_matches(key, valid, n=1)
             raise BFDetError(f"unknown setting {key}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
         section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = None if value in ("null", "~") else value
+        if value not in NULLS:
+            (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
@@ -293,5 +332,5 @@ def _flatten(tree: Any, source: str, prefix: str = "") -> Iterator[tuple[str, An
     for key, value in tree.items():
         if isinstance(value, dict) and not prefix:
             yield from _flatten(value, source, f"{key}.")
-        elif value != "":  # A key with nothing after it keeps its default.
+        elif value not in ("", *NULLS):  # Such a key keeps its default.
             yield prefix + key, value

@@ -19,3 +19,9 @@ def describe(error: ValidationError, most: int = 5) -> str:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
+
+
+def last_line(error: BaseException) -> str:
+    """The cause at the end of a remote traceback."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1].strip().removeprefix(f"{__name__}.BFDetError: ")

@@ -5,25 +5,28 @@ A stage's code is imported only when it has to run, so that a finished run is ch
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, cached_property
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from bfdet_ray.checks import check_classes, check_locations
 from bfdet_ray.data.index import Source, build_index
-from bfdet_ray.data.names import EVERYDAY_NAMES, name_key, without
+from bfdet_ray.data.names import EVERYDAY_NAMES, without
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.labelling import export
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
+from bfdet_ray.runtime.model_folder import CARD
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
 
 if TYPE_CHECKING:
     from bfdet_ray.detectors.features import FeatureCache
     from bfdet_ray.llm.client import NameClient
+
+MODEL_FILE = f"model/{CARD}"
 
 
 def _pick(section: BaseModel, names: str) -> Row:
@@ -33,6 +36,11 @@ def _pick(section: BaseModel, names: str) -> Row:
 class Stages:
     def __init__(self, run: Run) -> None:
         self.run, self.config = run, run.config
+
+    def check(self) -> None:
+        """All that can be refused before a model loads."""
+        check_locations(self.config)
+        check_classes(self.config, self.index.summary, self.val_index and self.val_index.summary)
 
     @cached_property
     def index(self) -> Stage:
@@ -75,6 +83,8 @@ class Stages:
         inputs += [self.clip and self.clip.revision]
         inputs += [label.discovers and _pick(label, "gamma theta max_regions max_context")]
 
+        _ = self.llm_files  # A misspelt LLM is refused now, and not after the pass over the photos.
+
         def build(folder: str) -> Row:
             from bfdet_ray.labelling.regions import find_regions
 
@@ -90,7 +100,7 @@ class Stages:
         if not label.discovers or not clip:
             return None
         regions = self.regions
-        asking = [self._llm_identity, _pick(config.llm, "temperature max_tokens"), config.seed, config.data.novel]
+        asking = [self._llm_identity, config.llm.sampling, config.seed, config.data.novel]
         with ExitStack() as service:
             llm = cache(lambda: self._llm(service))
 
@@ -106,7 +116,98 @@ class Stages:
 
             settings = _pick(label, "scenes alpha n_bg n_q scale centred max_scenes")
             scenes = self.run.stage("scenes", [regions, asking, settings], build_scenes)
-            return scenes, self.run.stage("objects", [scenes, _pick(label, "beta n_fr")], build_objects)
+            return scenes, self.run.stage(
+                "objects", [scenes, _pick(label, "beta n_fr max_prompts pool")], build_objects
+            )
+
+    @cached_property
+    def vocabulary(self) -> Stage:
+        label, objects = self.config.label, self.discovery and self.discovery[1]
+        inputs: list[object] = [self.regions, objects, label.vocabulary, self.config.data.novel]
+        inputs += [objects and _pick(label, "min_mentions min_name_score merge_ratio")]
+
+        def build(folder: str) -> Row:
+            from bfdet_ray.labelling.vocabulary import build_vocabulary
+
+            return build_vocabulary(self.run, self.regions, objects, self.known, self.weights, self.clip, folder)
+
+        return self.run.stage("vocabulary", inputs, build)
+
+    @cached_property
+    def matches(self) -> Stage:
+        def build(folder: str) -> Row:
+            from bfdet_ray.labelling.matching import match_boxes
+
+            objects = self.discovery and self.discovery[1]
+            return match_boxes(self.run, self.index, self.regions, objects, self.vocabulary, folder)
+
+        settings = _pick(self.config.label, "pool omega theta scale rivals")
+        return self.run.stage("matches", [self.vocabulary, settings], build)
+
+    @cached_property
+    def labels(self) -> Stage:
+        def build(_: str) -> Row:
+            location = f"{self.run.folder}/{export.FILE}"
+            return export.export_labels(self.config, self.index, self.matches, self.known, location)
+
+        return self.run.stage("labels", [self.matches, self.config.label.min_score], build, export.FILE)
+
+    @cached_property
+    def model(self) -> Stage:
+        def build(folder: str) -> Row:
+            from bfdet_ray.training.loop import Job, train_detector
+
+            found, cache = list(self.labels.summary["counts"]), self._features(self.index)
+            key = storage.fingerprint(self.labels.key, self._training)
+            job = Job(self.config, self.index, self.matches, self.known, found, self.weights, cache, key, folder)
+            return train_detector(self.run, job)
+
+        return self.run.stage("model", [self.labels, self._training], build, MODEL_FILE)
+
+    @cached_property
+    def metrics(self) -> Row:
+        """Scored and written to `metrics.json`."""
+        scores: Row = dict.fromkeys(("novel_ap50", "known_ap50", "ap50", "images"))
+        if val := self.val_index:
+            model, novel = ModelFiles(self.model.folder, self.model.key), self.config.data.novel
+
+            def predict(folder: str) -> Row:
+                from bfdet_ray.evaluation.predictions import predict_index
+
+                return predict_index(self.run, val, model, self._features(val), folder)
+
+            def score(_: str) -> Row:
+                from bfdet_ray.evaluation.metrics import score_predictions
+
+                return score_predictions(val, predictions, self.known, novel)
+
+            predictions = self.run.stage("predictions", [self.model, val], predict)
+            scores = self.run.stage("scores", [predictions, novel], score).summary
+        metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
+        storage.write_json(f"{self.run.folder}/metrics.json", metrics)
+        return metrics
+
+    def write_report(self) -> str:
+        from bfdet_ray.reporting import page
+
+        trained = self.run.finished("model", [self.labels, self._training], MODEL_FILE)
+        gated = (*(self.discovery or ()), self.vocabulary, self.labels)
+        facts = {
+            "labels": self.labels.summary,
+            "metrics": self.metrics if trained else None,
+            "gates": [gate for stage in gated for gate in stage.summary["gates"]],
+            "merged": self.vocabulary.summary["merged"],
+            "skipped": self.index.summary["skipped"] + self.regions.summary["skipped"],
+        }
+        location = f"{self.run.folder}/{page.FILE}"
+        page.write_report(self.config, self.index, self.matches, facts, location)
+        return location
+
+    @property
+    def _training(self) -> Row:
+        """The settings that change the trained weights."""
+        neutral = {"workers", "checkpoint_every", "cache_gb"}
+        return {"seed": self.config.seed, **self.config.train.model_dump(exclude=neutral)}
 
     @property
     def _backbone(self) -> list[str]:

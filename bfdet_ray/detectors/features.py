@@ -67,7 +67,7 @@ class Input:
 def backbone_features(detector: Detector, inputs: Sequence[Input]) -> Tensor:
     """Features for a batch, with one backbone pass over those that were not cached."""
     missing = [item.pixels for item in inputs if item.pixels is not None]
-    computed = iter(detector.features(torch.stack(missing)) if missing else [])
+    computed: Iterator[Tensor] = iter(detector.features(torch.stack(missing)) if missing else [])
     batch = []
     for item in inputs:
         features = next(computed) if item.features is None else item.features

@@ -8,15 +8,15 @@ from functools import cached_property
 import torch
 import transformers
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
-from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.protocol import Detector, Proposals, Size, Targets
-from bfdet_ray.detectors.set_loss import set_losses
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.detectors.set_loss import box_losses, class_loss, pair_tokens
+from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
 
 MODELS = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
@@ -24,6 +24,8 @@ TEMPLATES = ("{}", "a photo of a {}", "a photo of the small {}.")
 # OWL-ViT has no objectness head. Its best score for these words ranks boxes as well as the true names do.
 ANYTHING = ("object", "thing", "animal")
 TEXT_BATCH = 256
+# The projection into text space serves every name, and forgets the untrained ones at the full rate.
+PROJECTION_RATE = 0.1
 
 
 class OwlDetector(Detector):
@@ -31,18 +33,12 @@ class OwlDetector(Detector):
     background_logit = -1.5
 
     def __init__(self, folder: str, precision: str = "mixed") -> None:
-        super().__init__()
+        super().__init__(folder)
         transformers.logging.disable_progress_bar()
-        self.family = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
-        if self.family not in MODELS:
-            raise BFDetError(f"{folder} is not an OWL-ViT or OWLv2 checkpoint: its model type is {self.family}")
-        self.model, loading = getattr(transformers, MODELS[self.family]).from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-        if faults := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
-            raise BFDetError(f"{folder} has {len(faults)} missing or mis-shaped tensors, such as {faults[0]}")
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        try:
+            self._open(folder)
+        except (OSError, SafetensorError) as error:
+            raise BFDetError(f"the checkpoint {folder} is incomplete or damaged: {one_line(error)}") from None
         self.side = self.model.config.vision_config.image_size
         self.precision = precision
         for layer in self.towers.vision_model.encoder.layers:
@@ -55,10 +51,10 @@ class OwlDetector(Detector):
         return getattr(self.model, self.family)
 
     @torch.no_grad()
-    def embed_names(self, names: Sequence[str]) -> Tensor:
-        texts = [template.format(name_key(name)) for name in names for template in TEMPLATES]
+    def embed_text(self, names: Sequence[str]) -> Tensor:
+        texts = [template.format(name) for name in names for template in TEMPLATES]
         limit = self.model.config.text_config.max_position_embeddings
-        vectors = []
+        vectors = [torch.zeros(0, self.model.config.projection_dim, device=self.device)]
         for start in range(0, len(texts), TEXT_BATCH):
             tokens = self.tokenizer(
                 texts[start : start + TEXT_BATCH],
@@ -85,9 +81,10 @@ class OwlDetector(Detector):
         return grid.flatten(1, 2).half()
 
     def propose(self, features: Tensor, sizes: Sequence[Size]) -> list[Proposals]:
-        boxes, vectors, scale, bias = self._heads(features)
+        tokens = features.to(self.device).float()
+        vectors, scale, bias = self._classify(tokens)
         objectness = ((vectors @ self._anything.T).amax(-1) * scale + bias).sigmoid()
-        corners = box_convert(boxes, "cxcywh", "xyxy")
+        corners = self._locate(tokens, self.model.box_bias)
         proposals = []
         for index, size in enumerate(sizes):
             in_pixels = corners[index] * corners.new_tensor(self._canvas(size) * 2)
@@ -96,46 +93,71 @@ class OwlDetector(Detector):
         return proposals
 
     def losses(
-        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int
+        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int, regress: bool = True
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        boxes, vectors, scale, bias = self._heads(features)
+        tokens = features.to(self.device).float()
+        vectors, scale, bias = self._classify(tokens)
         logits = vectors @ names.T * scale[..., None] + bias[..., None]
-        corners = box_convert(boxes, "cxcywh", "xyxy")
-        sums: dict[str, Tensor] = {}
-        embeddings, classes = [], []
-        for index, target in enumerate(targets):
-            canvas = corners.new_tensor(self._canvas(target.size) * 2)
-            losses, tokens, pseudo_classes = set_losses(corners[index], logits[index], known, target, canvas)
-            sums = {name: sums.get(name, 0) + loss for name, loss in losses.items()}
-            embeddings.append(vectors[index, tokens])
-            classes.append(pseudo_classes)
-        return sums, torch.cat(embeddings), torch.cat(classes)
+        with torch.no_grad():  # Only the few matched boxes need gradients, so they are computed again.
+            boxes = self._locate(tokens, self.model.box_bias)
+        pairs = [
+            pair_tokens(boxes[index], logits[index], known, target, boxes.new_tensor(self._canvas(target.size) * 2))
+            for index, target in enumerate(targets)
+        ]
+        truth, counted, wanted, regressed, pseudo = (torch.stack(part) for part in zip(*pairs, strict=True))
+        sums = {"class": class_loss(logits[..., :known], truth, counted)}
+        if regress:
+            priors = self.model.box_bias.expand_as(boxes)[regressed]
+            sums |= box_losses(self._locate(tokens[regressed], priors), wanted[regressed])
+        return sums, vectors[pseudo >= 0], pseudo[pseudo >= 0]
 
-    def head_parameters(self) -> list[nn.Parameter]:
-        return [*self.model.class_head.parameters(), *self.model.box_head.parameters()]
+    def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:
+        head = self.model.class_head
+        others = [head.logit_scale, head.logit_shift, *([self.model.box_head] if regress else [])]
+        return [
+            (list(head.dense0.parameters()), PROJECTION_RATE),
+            ([parameter for module in others for parameter in module.parameters()], 1.0),
+        ]
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         return [*self.towers.vision_model.parameters(), *self.model.layer_norm.parameters()]
 
-    def save(self, folder: str) -> None:
+    def save_weights(self, folder: str) -> None:
         for part in (self.model, self.tokenizer, self.processor):
             part.save_pretrained(folder)
 
+    def _open(self, folder: str) -> None:
+        self.family = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
+        if self.family not in MODELS:
+            raise BFDetError(f"{folder} is not an OWL-ViT or OWLv2 checkpoint: its model type is {self.family}")
+        self.model, loading = getattr(transformers, MODELS[self.family]).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        if faults := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
+            raise BFDetError(f"{folder} has {len(faults)} missing or mis-shaped tensors, such as {faults[0]}")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        # Without its files, transformers makes an empty tokenizer, and every name would get a wrong vector.
+        if len(self.tokenizer) < self.model.config.text_config.vocab_size:
+            raise BFDetError(f"the checkpoint {folder} has no tokenizer files")
+        self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+
     @cached_property
     def _anything(self) -> Tensor:
-        return self.embed_names(ANYTHING)
+        return self.embed_text(ANYTHING)
 
     def _canvas(self, size: Size) -> Size:
         """The area that the square input covers: OWL-ViT stretches the image, OWLv2 pads it right and below."""
         return (max(size), max(size)) if self.family == "owlv2" else size
 
-    def _heads(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each token: its box (centre and size, from 0 to 1), unit vector, logit scale and logit bias."""
-        tokens = features.to(self.device).float()
+    def _classify(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's unit vector, logit scale and logit bias."""
         head = self.model.class_head
         scale = F.elu(head.logit_scale(tokens)[..., 0]) + 1
-        boxes = (self.model.box_head(tokens) + self.model.box_bias).sigmoid()
-        return boxes, F.normalize(head.dense0(tokens), dim=-1), scale, head.logit_shift(tokens)[..., 0] * scale
+        return F.normalize(head.dense0(tokens), dim=-1), scale, head.logit_shift(tokens)[..., 0] * scale
+
+    def _locate(self, tokens: Tensor, priors: Tensor) -> Tensor:
+        """Each token's box, as corners from 0 to 1."""
+        return box_convert((self.model.box_head(tokens) + priors).sigmoid(), "cxcywh", "xyxy")
 
 
 class _QuickGelu(nn.Module):

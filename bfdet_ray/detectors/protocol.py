@@ -5,14 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 
+import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
+from bfdet_ray.data.names import name_key
+
 NMS_IOU = 0.5
 MAX_DETECTIONS = 100
+# Pairs of a box and a name that go into suppression.
+MAX_CANDIDATES = 300
+OFFSETS_FILE = "name_offsets.safetensors"
 # Below this a box is not a candidate at all.
 SCORE_FLOOR = 0.01
 
@@ -65,13 +72,34 @@ class Detector(nn.Module, ABC):
     # The logit of "nothing is here" in Eq. 6.
     background_logit: float
 
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        file = Path(folder, OFFSETS_FILE)
+        stored = safetensors.torch.load_file(file) if file.exists() else {}
+        # What training has added to a known name's text vector: the annotator's meaning of that word.
+        self.name_offsets: dict[str, Tensor] = stored
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @abstractmethod
     def embed_names(self, names: Sequence[str]) -> Tensor:
-        """Unit vectors [C, D]."""
+        """The classifier [C, D] for these names."""
+        keys = [name_key(name) for name in names]
+        vectors = self.embed_text(keys)
+        for row, key in enumerate(keys):
+            if key in self.name_offsets:
+                vectors[row] += self.name_offsets[key].to(vectors.device)
+        return vectors
+
+    def save(self, folder: str) -> None:
+        """Everything that the constructor needs, to a local folder."""
+        self.save_weights(folder)
+        safetensors.torch.save_file(self.name_offsets, Path(folder, OFFSETS_FILE))
+
+    @abstractmethod
+    def embed_text(self, names: Sequence[str]) -> Tensor:
+        """The frozen text tower's unit vectors [C, D]."""
 
     @abstractmethod
     def preprocess(self, image: Image.Image) -> Tensor:
@@ -87,26 +115,28 @@ class Detector(nn.Module, ABC):
 
     @abstractmethod
     def losses(
-        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int
+        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int, regress: bool = True
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Its own losses on the first `known` of `names`, summed over boxes, then its embeddings [P, D] of the
-        pseudo-boxes, with their classes [P]."""
+        pseudo-boxes, with their classes [P]. Box losses are left out unless `regress`."""
 
     @abstractmethod
-    def head_parameters(self) -> list[nn.Parameter]: ...
+    def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:
+        """Groups of the parameters that `losses` reaches, each with its share of `train.rate`."""
 
     @abstractmethod
     def backbone_parameters(self) -> list[nn.Parameter]: ...
 
     @abstractmethod
-    def save(self, folder: str) -> None:
-        """Everything that the constructor needs, to a local folder."""
+    def save_weights(self, folder: str) -> None: ...
 
     def detect(self, features: Tensor, sizes: Sequence[Size], names: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Boxes [K, 4], scores [K] and classes [K] for each image, best first. A box takes one name."""
+        """Boxes [K, 4], scores [K] and classes [K] for each image, best first. A box can have several names."""
         detections = []
         for proposals in self.propose(features, sizes):
-            scores, classes = proposals.logits(names).sigmoid().max(1)
-            kept = suppress(proposals.boxes, scores, classes)
-            detections.append((proposals.boxes[kept].cpu(), scores[kept].cpu(), classes[kept].cpu()))
+            pairs = proposals.logits(names).flatten()
+            logits, best = pairs.topk(min(MAX_CANDIDATES, len(pairs)))
+            boxes, scores, classes = proposals.boxes[best // len(names)], logits.sigmoid(), best % len(names)
+            kept = suppress(boxes, scores, classes)
+            detections.append((boxes[kept].cpu(), scores[kept].cpu(), classes[kept].cpu()))
         return detections

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -37,32 +39,47 @@ def assign(boxes: Tensor, logits: Tensor, wanted: Tensor, classes: Tensor) -> tu
     return torch.as_tensor(tokens, device=boxes.device), torch.as_tensor(targets, device=boxes.device)
 
 
-def set_losses(
-    boxes: Tensor, logits: Tensor, known: int, target: Targets, canvas: Tensor
-) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """One image's summed losses, then the token and the class of each pseudo-box.
+class Pairing(NamedTuple):
+    """What each of an image's T tokens should predict."""
 
-    `boxes` [T, 4] are corners from 0 to 1, and `canvas` [4] brings the targets to that range. Known and pseudo-boxes
-    are matched together, so that no token serves both. Only the first `known` columns of `logits` take a loss.
+    truth: Tensor  # [T, known] 1 for a known object's class
+    counted: Tensor  # [T] whether it takes the class loss
+    boxes: Tensor  # [T, 4] the box of a known object
+    regressed: Tensor  # [T] whether it has one
+    pseudo_classes: Tensor  # [T] the class of its pseudo-box, or -1
+
+
+@torch.no_grad()
+def pair_tokens(boxes: Tensor, logits: Tensor, known: int, target: Targets, canvas: Tensor) -> Pairing:
+    """`boxes` [T, 4] are corners from 0 to 1, and `canvas` [4] brings the targets to that range.
+
+    Known and pseudo-boxes are matched together, so that no token serves both.
     """
     wanted = torch.cat([target.boxes, target.pseudo_boxes]).to(boxes.device) / canvas
     classes = torch.cat([target.classes, target.pseudo_classes]).to(boxes.device)
     tokens, matches = assign(boxes, logits, wanted, classes)
     real = matches < len(target.boxes)
 
-    ignored = (box_iou(wanted[len(target.boxes) :], boxes.detach()) > PSEUDO_IOU).any(0)
-    ignored |= inside(boxes.detach(), target.crowds.to(boxes.device) / canvas, share=0.5).any(0)
+    ignored = (box_iou(wanted[len(target.boxes) :], boxes) > PSEUDO_IOU).any(0)
+    ignored |= inside(boxes, target.crowds.to(boxes.device) / canvas, share=0.5).any(0)
     ignored[tokens] = ~real
-    truth = torch.zeros_like(logits[:, :known])
+    truth, expected = torch.zeros_like(logits[:, :known]), torch.zeros_like(boxes)
     truth[tokens[real], classes[matches[real]]] = 1
+    expected[tokens[real]] = wanted[matches[real]]
+    pseudo_classes = classes.new_full([len(boxes)], -1)
+    pseudo_classes[tokens[~real]] = classes[matches[~real]]
+    return Pairing(truth, ~ignored, expected, truth.any(1), pseudo_classes)
 
-    predicted, expected = boxes[tokens[real]], wanted[matches[real]]
-    losses = {
-        "class": _focal(logits[:, :known], truth)[~ignored].sum(),
-        "l1": (_centred(predicted) - _centred(expected)).abs().sum(),
-        "giou": generalized_box_iou_loss(predicted, expected, reduction="sum"),
+
+def class_loss(logits: Tensor, truth: Tensor, counted: Tensor) -> Tensor:
+    return (_focal(logits, truth) * counted[..., None]).sum()
+
+
+def box_losses(predicted: Tensor, wanted: Tensor) -> dict[str, Tensor]:
+    return {
+        "l1": (_centred(predicted) - _centred(wanted)).abs().sum(),
+        "giou": generalized_box_iou_loss(predicted, wanted, reduction="sum"),
     }
-    return losses, tokens[~real], classes[matches[~real]]
 
 
 def _focal(logits: Tensor, truth: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Detections on a validation set, and their scores."""
+"""Scoring a detector on a validation file."""

@@ -9,7 +9,7 @@ from bfdet_ray.config import LabelConfig
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.packing import unpack
 from bfdet_ray.labelling.scenes import Context
-from bfdet_ray.labelling.tables import OBJECTS
+from bfdet_ray.labelling.tables import OBJECTS, strength
 from bfdet_ray.llm.client import NameClient
 from bfdet_ray.method.objects import plausible_objects
 from bfdet_ray.method.prompts import object_chat, object_sentence
@@ -30,9 +30,11 @@ def find_objects(
     """The summary holds, for each name that passed anywhere, its best suggestion and how often the LLM gave it."""
     label = run.config.label
     pairs = [(tuple(context), scene) for context, scene in scenes.summary["pairs"]]
+    pairs = pairs[: prompt_budget(label, sum(regions.summary["shard_sizes"]))]
     chats = [object_chat(scene, context, label.n_fr, run.config.data.novel) for context, scene in pairs]
-    candidates = dict(zip(pairs, llm.ask("ask objects", chats, label.n_q, label.n_fr), strict=True))
-    mentions = Counter(name for names in candidates.values() for name in names)
+    answers = llm.ask("ask objects", chats, label.n_q, label.n_fr)
+    candidates = dict(zip(pairs, map(list, answers), strict=True))
+    mentions = Counter(name for answer in answers for name in answer.elements())
     if not mentions:
         raise BFDetError("no labels: the LLM gave no usable object name; check llm.model and llm.max_tokens")
 
@@ -52,9 +54,9 @@ def find_objects(
     }
 
 
-def strength(suggestion: Row) -> tuple[float, str]:
-    """The file name settles ties, so that the order in which shards finish does not."""
-    return suggestion["object_score"], suggestion["file_name"]
+def prompt_budget(label: LabelConfig, photos: int) -> int | None:
+    """A pooled name is needed only once, and rare scenes mostly add junk. Names grow slower than photos do."""
+    return label.max_prompts or (None if label.pool == "region" else max(32, round(4 * photos**0.5)))
 
 
 def _check(
@@ -74,6 +76,7 @@ def _check(
         for photo in photos
         for region, kept in zip(photo["regions"], chosen[photo["image_id"]]["scenes"], strict=True)
         for scene in kept
+        if (tuple(region["context"]), scene["name"]) in candidates
     ]
     vectors = shared_clip(files.folder).embed_groups(
         {pair: [object_sentence(pair[0], name, pair[1]) for name in [None, *candidates[pair]]] for *_, pair in settings}

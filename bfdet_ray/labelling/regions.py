@@ -11,7 +11,6 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from bfdet_ray.config import Config
 from bfdet_ray.data.images import Photo
-from bfdet_ray.data.index import report_skipped
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.detectors.features import FeatureCache, feature_batches
 from bfdet_ray.detectors.protocol import NMS_IOU, Proposals
@@ -39,22 +38,11 @@ def find_regions(
     folder: str,
 ) -> Row:
     worker = partial(RegionWorker, run.config, known, weights, clip, cache, folder)
-    contexts: set[tuple[str, ...]] = set()
-    sizes, regions, skipped = {}, 0, []
-    for summary, unreadable in map_photos(run, "regions", index, worker):
-        contexts.update(summary["contexts"])
-        regions += len(summary["contexts"])
-        sizes[summary["shard"]] = summary["photos"]
-        skipped += unreadable
-    earlier = len(index.summary["skipped"])
-    report_skipped(
-        sorted(skipped), sum(index.summary["shard_sizes"]) + earlier, run.config.data.max_unreadable, earlier
-    )
+    summaries, skipped = map_photos(run, "regions", index, worker)
     return {
-        "shard_sizes": [sizes[shard] for shard in sorted(sizes)],
-        "regions": regions,
-        "contexts": sorted(contexts),
-        "skipped": sorted(skipped),
+        "shard_sizes": [summary["photos"] for summary in sorted(summaries, key=lambda summary: summary["shard"])],
+        "contexts": sorted({context for summary in summaries for context in summary["contexts"]}),
+        "skipped": skipped,
     }
 
 
@@ -93,7 +81,7 @@ class RegionWorker:
             for region, (masked, whole) in zip(regions, self.clip.embed_crops(crops).split(2), strict=True):
                 region.update(masked=pack(masked), whole=pack(whole))
         storage.write_rows(storage.shard_path(self.folder, shard), rows, REGIONS)
-        return {"shard": shard, "photos": len(rows), "contexts": [tuple(region["context"]) for region in regions]}
+        return {"shard": shard, "photos": len(rows), "contexts": {tuple(region["context"]) for region in regions}}
 
     def _describe(self, record: Row, photo: Photo, proposals: Proposals) -> tuple[Row, list[Tensor]]:
         """The photo's row, and a masked and a whole crop for each of its regions."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
 from bfdet_ray.config import LabelConfig
@@ -27,7 +28,7 @@ def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> d
     label = run.config.label
     contexts = sorted({(), *((name,) for name in known), *map(tuple, regions.summary["contexts"])})
     chats = [scene_chat(context, label.n_bg, run.config.data.novel) for context in contexts]
-    answers = dict(zip(contexts, llm.ask("ask scenes", chats, label.n_q, label.n_bg), strict=True))
+    answers = dict(zip(contexts, map(list, llm.ask("ask scenes", chats, label.n_q, label.n_bg)), strict=True))
     answers[()] = sorted({scene for scenes in answers.values() for scene in scenes})
     # Small models echo the question, and a known object is not a place.
     objects, given = {name_key(name) for name in known}, [name_key(scene) for scene in label.scenes]
@@ -41,8 +42,9 @@ def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> d
 
 
 def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, clip: ModelFiles, folder: str) -> Row:
+    """The summary lists each pair of a context and a scene that some region chose, commonest first."""
     candidates = ask_scenes(run, regions, known, llm)
-    pairs: set[tuple[Context, str]] = set()
+    pairs: Counter[tuple[Context, str]] = Counter()
     tried = passed = 0
     for shard_pairs, shard_tried in map_shards(
         run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder)
@@ -53,7 +55,8 @@ def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, cli
         raise BFDetError(
             f"no labels: none of {tried} scenes passed the scene gate, label.alpha={run.config.label.alpha}"
         )
-    return {"pairs": sorted(pairs), "gates": [{"gate": "scene (alpha)", "tried": tried, "passed": passed}]}
+    ranked = sorted(pairs, key=lambda pair: (-pairs[pair], pair))
+    return {"pairs": ranked, "gates": [{"gate": "scene (alpha)", "tried": tried, "passed": passed}]}
 
 
 def _check(

@@ -1,8 +1,10 @@
-"""The Parquet tables that labelling stages hand on. Each has one row for each readable photo."""
+"""The Parquet tables that labelling stages hand on. All but `POOL` have one row for each readable photo."""
 
 from __future__ import annotations
 
 import pyarrow as pa
+
+from bfdet_ray.runtime.storage import Row
 
 BOX = pa.list_(pa.float32())
 FLOATS = pa.list_(pa.float32())
@@ -42,8 +44,15 @@ SUGGESTION = pa.struct(
 )
 OBJECTS = pa.schema({"image_id": pa.int64(), "suggestions": pa.list_(SUGGESTION)})
 
+POOL = pa.schema({"name": pa.string(), "role": pa.string(), "vector": FLOATS})
+
 EVIDENCE = pa.struct(
     {"name_from": pa.string(), "suggestion": SUGGESTION, "probability": pa.float32(), "rivals": SCORED}
 )
 LABEL = pa.struct({"name": pa.string(), "box": BOX, "score": pa.float32(), "evidence": EVIDENCE})
 LABELS = pa.schema({"image_id": pa.int64(), "labels": pa.list_(LABEL)})
+
+
+def strength(suggestion: Row) -> tuple[float, str]:
+    """Orders suggestions. The file name settles ties, so that the order in which shards finish does not."""
+    return suggestion["object_score"], suggestion["file_name"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -34,9 +35,9 @@ class NameClient:
     cache: str
     endpoint: Callable[[], str]
 
-    def ask(self, title: str, chats: Sequence[Chat], samples: int, most: int) -> list[list[str]]:
-        """For each chat, the distinct names of `samples` answers with at most `most` names each."""
-        settings = self.identity, self.config.temperature, self.config.max_tokens, self.seed, samples
+    def ask(self, title: str, chats: Sequence[Chat], samples: int, most: int) -> list[Counter[str]]:
+        """For each chat, how many of `samples` answers gave each name. An answer gives `most` names at most."""
+        settings = self.identity, self.config.sampling, self.seed, samples
         keys = [storage.fingerprint(chat, settings) for chat in chats]
         with ThreadPoolExecutor(self.config.concurrency) as threads:
             replies = dict(zip(keys, threads.map(self._kept, keys), strict=True))
@@ -47,10 +48,7 @@ class NameClient:
                     for key, reply in zip(new, asked, strict=True):
                         replies[key] = reply
                         bar.update()
-        return [
-            list(dict.fromkeys(name for reply in replies[key] or [] for name in parse_names(reply, most)))
-            for key in keys
-        ]
+        return [Counter(name for reply in replies[key] or [] for name in parse_names(reply, most)) for key in keys]
 
     def _kept(self, key: str) -> list[str] | None:
         location = f"{self.cache}/{key}.json"
@@ -74,6 +72,7 @@ class NameClient:
                 messages=chat,  # type: ignore[arg-type]
                 n=samples,
                 temperature=self.config.temperature,
+                top_p=self.config.top_p,
                 max_tokens=self.config.max_tokens,
                 seed=int(key, 16) % 2**31,
                 extra_body={"chat_template_kwargs": {"enable_thinking": False}} if thinks else None,

@@ -142,11 +142,15 @@ def _sample(logits: Tensor, draws: Sequence[_Draw]) -> list[int]:
     noise = np.stack([draw.random.standard_exponential(logits.shape[1], np.float32) for draw in draws])
     temperatures = logits.new_tensor([[draw.job.temperature] for draw in draws])
     scores = logits - temperatures * torch.from_numpy(noise).to(logits.device).clamp(min=1e-20).log()
-    for row, draw in enumerate(draws):
-        if draw.job.top_p < 1 and draw.job.temperature > 0:
-            shares, order = (logits[row] / draw.job.temperature).softmax(0).sort(descending=True)
-            scores[row, order[shares.cumsum(0) - shares >= draw.job.top_p]] = -torch.inf
-    return scores.argmax(1).tolist()
+    limits = logits.new_tensor([draw.job.top_p if draw.job.temperature else 1.0 for draw in draws])
+    shares = (logits / temperatures.clamp(min=1e-6)).softmax(1)
+    while True:  # Striking out a winner that is beyond top_p costs less than sorting the vocabulary.
+        tokens = scores.argmax(1, keepdim=True)
+        own = shares.gather(1, tokens)
+        beyond = (limits < 1) & ((shares * (shares > own)).sum(1) >= limits)
+        if not beyond.any():
+            return tokens[:, 0].tolist()
+        scores.masked_fill_(beyond[:, None] & (shares <= own), -torch.inf)
 
 
 ENGINES: dict[str, type[TransformersEngine]] = {"transformers": TransformersEngine}

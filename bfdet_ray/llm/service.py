@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from bfdet_ray.config import LlmConfig
-from bfdet_ray.errors import BFDetError, describe
+from bfdet_ray.errors import BFDetError, describe, last_line
 from bfdet_ray.llm import api
 from bfdet_ray.runtime.cluster import Capacity
 from bfdet_ray.runtime.hub import ModelFiles, pin
@@ -82,7 +82,7 @@ class ChatService:
         samples = await self._generate(Job(prompt, max_tokens, chat.temperature, seed, chat.n, chat.top_p))
         return JSONResponse(api.completion(self.name, len(prompt), samples))
 
-    @serve.batch(max_batch_size=MAX_BATCH_SAMPLES, batch_wait_timeout_s=0.1)
+    @serve.batch(max_batch_size=MAX_BATCH_SAMPLES, batch_wait_timeout_s=0.3)
     async def _generate(self, jobs: list[Job]) -> list[list[Sample]]:
         samples: list[list[Sample]] = []
         for batch in within_memory(jobs):
@@ -124,7 +124,7 @@ def deployed(config: LlmConfig, files: ModelFiles, capacity: Capacity) -> Iterat
             app = ChatService.options(ray_actor_options=resources, max_constructor_retry_count=1).bind(arguments)
             serve.run(app, name=name, route_prefix=f"/{name}")
         except RuntimeError as error:
-            raise BFDetError(f"the LLM {files.source} did not start: {str(error).strip().splitlines()[-1]}") from error
+            raise BFDetError(f"the LLM {files.source} did not start: {last_line(error)}") from error
         yield f"{serve.context._get_global_client().root_url}/{name}/v1"
     finally:
         # Serve itself stays: other jobs may have deployed to it meanwhile.

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_area
+
+from bfdet_ray.method.regions import shared_area
+
+NESTED_PENALTY = 1.5
 
 
 def similarities(boxes: Tensor, names: Tensor) -> Tensor:
@@ -25,3 +30,15 @@ def match(probabilities: Tensor, omega: float = 0.6) -> tuple[Tensor, Tensor]:
         probabilities = probabilities.new_zeros(len(probabilities), 1)
     best, names = probabilities.max(-1)
     return names, best > omega
+
+
+def discount_nested(boxes: Tensor, scores: Tensor, names: Tensor) -> Tensor:
+    """Lower scores [B] for boxes that lie in, or hold, a better box of their name: mostly parts and groups.
+
+    They are not dropped, because one cow does stand in front of another.
+    """
+    areas = box_area(boxes)
+    nesting = shared_area(boxes, boxes) / torch.minimum(areas[:, None], areas)
+    better = (names[:, None] == names) & (scores[:, None] < scores)
+    worst = torch.nn.functional.pad(nesting * better, (0, 1)).amax(1)
+    return (scores.logit() - NESTED_PENALTY * worst**4).sigmoid()

@@ -14,11 +14,16 @@ def expand(boxes: Tensor, gamma: float = 2.0) -> Tensor:
     return torch.cat([centres - half, centres + half], dim=1)
 
 
+def shared_area(first: Tensor, second: Tensor) -> Tensor:
+    """The area [N, M] that each of boxes [N, 4] shares with each of boxes [M, 4]."""
+    low = torch.maximum(first[:, None, :2], second[None, :, :2])
+    high = torch.minimum(first[:, None, 2:], second[None, :, 2:])
+    return (high - low).clamp(min=0).prod(-1)
+
+
 def inside(boxes: Tensor, regions: Tensor, share: float = 0.9) -> Tensor:
     """Eq. 5's subset test, as [regions, boxes]. `share` of a box's area is enough, as edges are never exact."""
-    low = torch.maximum(regions[:, None, :2], boxes[None, :, :2])
-    high = torch.minimum(regions[:, None, 2:], boxes[None, :, 2:])
-    overlap = (high - low).clamp(min=0).prod(-1)
+    overlap = shared_area(regions, boxes)
     return (overlap >= share * box_area(boxes)) & (overlap > 0)
 
 

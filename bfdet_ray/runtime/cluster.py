@@ -25,6 +25,10 @@ PRIVATE = {
 # Freed tensors go back to the allocator, not to the kernel, which would have to clear them again for the next layer.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
+# Threads that spin for long while they wait are several times slower beside any other busy process.
+SHORT_WAITS = {"GOMP_SPINCOUNT": "10000"}
+CPUS_PER_GPU = 4
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -32,12 +36,18 @@ class Capacity:
     gpus: int
     cpus_per_node: int
 
+    def threads_each(self, workers: int) -> int:
+        """CPUs for each of `workers` that run side by side, such that they fit the nodes."""
+        nodes = max(1, self.cpus // self.cpus_per_node)
+        threads = max(1, self.cpus_per_node // -(-workers // nodes))
+        return min(threads, CPUS_PER_GPU) if self.gpus else threads
+
 
 @contextmanager
 def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
     """A cluster for the length of the block. One that the caller has already joined is used and left running."""
     address = config.address or os.environ.get("RAY_ADDRESS", "local")
-    with _environment(PRIVATE | KEEP_MEMORY if address == "local" else {}):
+    with _environment(PRIVATE | KEEP_MEMORY | SHORT_WAITS if address == "local" else {}):
         import ray
 
         if ray.is_initialized():

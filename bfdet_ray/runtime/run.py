@@ -87,16 +87,24 @@ class Run:
 
         A stage that `publishes` a file, such as `labels/coco.json`, keeps only its latest result, in that folder.
         """
-        key = storage.fingerprint(name, [part.key if isinstance(part, Stage) else part for part in inputs])
-        folder = f"{self.folder}/{publishes.rpartition('/')[0] or f'stages/{name}-{key}'}"
+        if done := self.finished(name, inputs, publishes):
+            return done
+        key, folder = self._place(name, inputs, publishes)
         marker = f"{folder}/{MARKER}"
-        if storage.exists(marker) and (not publishes or storage.exists(f"{self.folder}/{publishes}")):
-            done = storage.read_json(marker)
-            if done["key"] == key:
-                return Stage(key, folder, done["summary"])
         storage.delete(marker)
         start = time.monotonic()
         summary = build(folder)
         storage.write_json(marker, {"key": key, "seconds": round(time.monotonic() - start, 1), "summary": summary})
         # Read back, so that a first run and a rerun see exactly the same values.
         return Stage(key, folder, storage.read_json(marker)["summary"])
+
+    def finished(self, name: str, inputs: list[object], publishes: str = "") -> Stage | None:
+        key, folder = self._place(name, inputs, publishes)
+        if not storage.exists(f"{folder}/{MARKER}") or (publishes and not storage.exists(f"{self.folder}/{publishes}")):
+            return None
+        done = storage.read_json(f"{folder}/{MARKER}")
+        return Stage(key, folder, done["summary"]) if done["key"] == key else None
+
+    def _place(self, name: str, inputs: list[object], publishes: str) -> tuple[str, str]:
+        key = storage.fingerprint(name, [part.key if isinstance(part, Stage) else part for part in inputs])
+        return key, f"{self.folder}/{publishes.rpartition('/')[0] or f'stages/{name}-{key}'}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -12,7 +13,8 @@ import ray.data
 from ray.exceptions import RayError
 
 from bfdet_ray.data.images import Photo, UnreadableImage, load_photo
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.data.index import report_skipped
+from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.runtime import console
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
@@ -31,10 +33,10 @@ class PhotoWorker(Protocol):
 
 def map_photos(
     run: Run, title: str, index: Stage, make_worker: Callable[[], PhotoWorker]
-) -> Iterator[tuple[Row, list[str]]]:
+) -> tuple[list[Row], list[str]]:
     """Decode on CPUs, then run a pool of actors, on GPUs if there are any.
 
-    Yields each shard's summary, and a line for each photo that could not be read.
+    Returns each shard's summary, and a line for each photo that could not be read.
     """
     capacity, shards = run.cluster, len(index.summary["shard_sizes"])
     if capacity.gpus:
@@ -48,7 +50,10 @@ def map_photos(
     )
     pool = ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2)
     done = decoded.map(_PhotoActor, fn_constructor_args=(make_worker, threads), compute=pool, **resources)
-    return _results(title, index, done)
+    results = list(_results(title, index, done))
+    skipped, earlier = sorted(line for _, lines in results for line in lines), len(index.summary["skipped"])
+    report_skipped(skipped, sum(index.summary["shard_sizes"]) + earlier, run.config.data.max_unreadable, earlier)
+    return [summary for summary, _ in results], skipped
 
 
 def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Result]) -> Iterator[Result]:
@@ -58,6 +63,13 @@ def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Result]
         partial(_run_task, ray.put(work), threads), num_cpus=threads, compute=ray.data.TaskPoolStrategy(size=tasks)
     )
     return _results(title, index, done)
+
+
+def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
+    """`work()` on a worker with a node's CPUs, so that the driver loads no model."""
+    threads = run.cluster.cpus_per_node
+    with _worker_errors(title):
+        return ray.get(ray.remote(_run_once).options(num_cpus=threads).remote(work, threads))
 
 
 def _cpu_pool(run: Run, shards: int) -> tuple[int, int]:
@@ -76,16 +88,28 @@ def _shard_numbers(index: Stage) -> ray.data.Dataset:
 
 def _results(title: str, index: Stage, done: ray.data.Dataset) -> Iterator[Any]:
     sizes = index.summary["shard_sizes"]
-    with console.progress(title, sum(sizes), "photo") as bar:
-        try:
-            for row in done.iter_rows():
-                result = pickle.loads(row["result"])
-                if isinstance(result, BFDetError):
-                    raise result
-                bar.update(sizes[row["id"]])
-                yield result
-        except RayError as error:
-            raise BFDetError(f"{title} failed on a worker: {str(error).strip().splitlines()[-1]}") from error
+    with console.progress(title, sum(sizes), "photo") as bar, _worker_errors(title):
+        for row in done.iter_rows():
+            result = pickle.loads(row["result"])
+            if isinstance(result, BFDetError):
+                raise result
+            bar.update(sizes[row["id"]])
+            yield result
+
+
+@contextmanager
+def _worker_errors(title: str) -> Iterator[None]:
+    try:
+        yield
+    except RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), BFDetError):
+            raise cause from None
+        raise BFDetError(f"{title} failed on a worker: {last_line(error)}") from error
+
+
+def _run_once(work: Callable[[], Result], threads: int) -> Result:
+    _use_threads(threads)
+    return work()
 
 
 def _decode(index: Stage, row: Row) -> Row:

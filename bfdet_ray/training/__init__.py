@@ -1,1 +1,1 @@
-"""The Ray Train loop, its data order and its checkpoints."""
+"""The one training loop, on Ray Train."""

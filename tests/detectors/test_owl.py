@@ -101,7 +101,9 @@ def test_training_lowers_the_loss_and_what_was_learnt_is_saved(folder, tmp_path)
     names, frozen = detector.embed_names(NAMES), features(detector, CAT)
     known, pseudo = torch.tensor([[[20.0, 30, 200, 250]], [[300, 20, 400, 120]]])
     target = Targets(CAT.size, known, torch.tensor([0]), torch.zeros(0, 4), pseudo, torch.tensor([2]))
-    optimiser = torch.optim.Adam([weight.requires_grad_() for weight in detector.head_parameters()], 1e-2)
+    optimiser = torch.optim.Adam(
+        [weight.requires_grad_() for group, _ in detector.head_parameters() for weight in group], 1e-2
+    )
     totals = []
     for _ in range(15):
         losses, embeddings, classes = detector.losses(frozen, [target], names, known=2)
@@ -124,7 +126,10 @@ def test_training_lowers_the_loss_and_what_was_learnt_is_saved(folder, tmp_path)
 def test_the_image_tower_can_train_and_text_vectors_cannot(folder):
     detector = load(folder)
     expected = features(detector, CAT)
-    heads, backbone = set(detector.head_parameters()), set(detector.backbone_parameters())
+    heads, backbone = (
+        {weight for group, _ in detector.head_parameters() for weight in group},
+        set(detector.backbone_parameters()),
+    )
     assert heads.isdisjoint(backbone) and (heads | backbone).isdisjoint(detector.towers.text_model.parameters())
     for weight in backbone:
         weight.requires_grad_()

@@ -3,7 +3,7 @@ import torch
 from pytest import approx
 
 from bfdet_ray.detectors.protocol import Targets
-from bfdet_ray.detectors.set_loss import assign, set_losses
+from bfdet_ray.detectors.set_loss import assign, box_losses, class_loss, pair_tokens
 
 # Two tokens look at the top left, two at the bottom right, and one at nothing. Classes 0 and 1 are known, 2 is not.
 TOKENS = torch.tensor([[10, 10, 30, 30], [12, 12, 32, 32], [60, 60, 90, 90], [62, 62, 92, 92], [70, 5, 90, 20]])
@@ -20,9 +20,12 @@ def step(known=(), pseudo=(), crowds=()):
     boxes, logits = (TOKENS / CANVAS).requires_grad_(), torch.zeros(5, 3, requires_grad=True)
     classes, pseudo_classes = torch.full([len(known)], 1), torch.full([len(pseudo)], 2)
     target = Targets((100, 200), as_boxes(known), classes, as_boxes(crowds), as_boxes(pseudo), pseudo_classes)
-    losses, tokens, labels = set_losses(boxes, logits, 2, target, CANVAS)
+    pairs = pair_tokens(boxes, logits, 2, target, CANVAS)
+    losses = box_losses(boxes[pairs.regressed], pairs.boxes[pairs.regressed])
+    losses["class"] = class_loss(logits[:, :2], pairs.truth, pairs.counted)
     sum(losses.values()).backward()
-    return losses, dict(zip(tokens.tolist(), labels.tolist(), strict=True)), boxes.grad, logits.grad
+    labels = {token: label for token, label in enumerate(pairs.pseudo_classes.tolist()) if label >= 0}
+    return losses, labels, boxes.grad, logits.grad
 
 
 def touched(gradient):

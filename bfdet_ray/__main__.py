@@ -1,0 +1,3 @@
+from bfdet_ray.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,89 @@
+"""The `bfdet` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import bfdet_ray
+from bfdet_ray.config import DEFAULT_MIN_SCORE, load_config
+from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.reporting.summary import name_counts, summarise
+
+STAGES = {
+    "run": "every stage that is missing or out of date",
+    "check": "check the settings and the data, without loading a model",
+    "base": "make the base detector ready",
+    "label": "write labels/coco.json",
+    "train": "train on the labels, and write model/",
+    "evaluate": "score the model on data.val_annotations, and write metrics.json",
+    "report": "write report.html",
+}
+MOST_PRINTED = 50
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # `kill` and job schedulers end a run as Ctrl-C does, so that its cluster is stopped.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        print(_perform(options))
+    except (BFDetError, OSError) as error:
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
+        print(f"bfdet: {one_line(error)}{notes}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("bfdet: interrupted; the same command goes on from the last finished stage", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _perform(options: argparse.Namespace) -> str:
+    if options.command == "predict":
+        return _predict(options)
+    if options.command == "demo":
+        return summarise(bfdet_ray.demo(*filter(None, [options.output])))
+    settings = list(options.settings)
+    is_file = settings and ("=" not in settings[0] or settings[0].lower().endswith((".yaml", ".yml")))
+    config = load_config(settings.pop(0) if is_file else None, settings)
+    return summarise(getattr(bfdet_ray, options.command)(config))
+
+
+def _predict(options: argparse.Namespace) -> str:
+    found = bfdet_ray.predict(
+        options.model, options.images, options.classes, options.min_score, options.output, options.draw
+    )
+    if options.output and len(found) > MOST_PRINTED:
+        totals = Counter(each.name for detections in found.values() for each in detections)
+        return f"{len(found)} photos: {name_counts(dict(totals.most_common())) or 'nothing'}"
+    return "\n".join(
+        f"{name}: " + (", ".join(f"{each.name} {each.score:.2f}" for each in detections) or "nothing")
+        for name, detections in found.items()
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("bfdet", description="Teach a detector the objects that nobody labelled.")
+    parser.add_argument("--version", action="version", version=version("bfdet-ray"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    demo = commands.add_parser("demo", help="label, train and report on sample photographs")
+    demo.add_argument("--output", metavar="DIR", help="the run folder (default: runs/demo)")
+    for name, purpose in STAGES.items():
+        stage = commands.add_parser(
+            name, help=purpose, description=purpose, usage=f"bfdet {name} [CONFIG.yaml] [key=value ...]"
+        )
+        stage.add_argument("settings", nargs="*", help="such as data.images=photos output=runs/mine")
+    predict = commands.add_parser("predict", help="detect objects with a trained model")
+    predict.add_argument("model", metavar="MODEL", help="a run folder, or its model/")
+    predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files or folders")
+    predict.add_argument("--classes", metavar='"a,b"', help="names to look for (default: those it was trained on)")
+    predict.add_argument("--min-score", metavar="X", type=float, default=DEFAULT_MIN_SCORE, help="default: %(default)s")
+    predict.add_argument("--output", metavar="FILE.json", help="write the detections as a COCO dataset file")
+    predict.add_argument("--draw", metavar="DIR", help="write each photo with its boxes")
+    return parser

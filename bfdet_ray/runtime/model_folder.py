@@ -1,0 +1,29 @@
+"""`model/`: a detector's own files, and a card with its vocabulary and where it came from."""
+
+from __future__ import annotations
+
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.hub import ModelFiles, pin
+from bfdet_ray.runtime.storage import Row
+
+CARD = "bfdet.json"
+
+
+def publish_model(source: str, folder: str, card: Row) -> None:
+    """The card goes first and comes last, so that a half-replaced model never opens."""
+    storage.delete(f"{folder}/{CARD}")
+    for name in storage.list_files(folder) if storage.is_folder(folder) else []:
+        if ".safetensors" in name:  # Left-over shards of other weights would be loaded with these.
+            storage.delete(f"{folder}/{name}")
+    storage.copy_folder(source, folder)
+    storage.write_json(f"{folder}/{CARD}", card)
+
+
+def open_model_folder(source: str) -> tuple[ModelFiles, Row]:
+    """The files and the card of a model folder, or of the run folder that holds it."""
+    for folder in (source, f"{source}/model"):
+        if storage.exists(f"{folder}/{CARD}"):
+            return pin(folder), storage.read_json(f"{folder}/{CARD}")
+    problem = f"has no {CARD}" if storage.exists(source) else "does not exist"
+    raise BFDetError(f"the model {source} {problem}: give a run folder or its model/, after `bfdet train`")

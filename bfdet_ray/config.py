@@ -170,10 +170,10 @@ class LabelConfig(Section):
     """Regions for each image: the whole image, then its largest known objects of distinct classes."""
     max_context: Count = 1
     """Known names in one prompt."""
-    max_scenes: Count = 2
-    """Scenes kept for each region, of those that pass alpha."""
+    max_scenes: Count | None = None
+    """Scenes kept for each region, of those that pass alpha. If unset: 2, or more in a folder of 20 photos or fewer."""
     max_prompts: Count | None = None
-    """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 32, or all for `pool=region`."""
+    """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 48, or all for `pool=region`."""
     min_mentions: Count = 2
     """A discovered name needs this many of the LLM's answers. Junk is rarely repeated."""
     min_name_score: Share = 0.35

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
+import torch
+
 from bfdet_ray.config import LabelConfig
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.packing import unpack
@@ -39,24 +41,31 @@ def find_objects(
         raise BFDetError("no labels: the LLM gave no usable object name; check llm.model and llm.max_tokens")
 
     best: dict[str, Row] = {}
+    seen: dict[str, float] = {}
     tried = passed = 0
     check = partial(_check, label, index, regions, scenes, candidates, clip, folder)
-    for suggestions, shard_tried in map_shards(run, "check objects", regions, check):
-        tried, passed = tried + shard_tried, passed + len(suggestions)
+    for suggestions, shard_passed, shard_seen in map_shards(run, "check objects", regions, check):
+        tried, passed = tried + len(suggestions), passed + shard_passed
         for suggestion in suggestions:
             best[suggestion["name"]] = max(best.get(suggestion["name"], suggestion), suggestion, key=strength)
-    if not best and not label.vocabulary:
-        raise BFDetError(f"no labels: none of {tried} names passed the object gate, label.beta={label.beta}")
+        seen |= {name: max(score, seen.get(name, 0)) for name, score in shard_seen.items()}
+    pooled = {
+        name: suggestion | {"object_score": score}
+        for name, suggestion in sorted(best.items())
+        if (score := max(suggestion["object_score"], seen.get(name, 0))) > label.beta
+    }
+    if not pooled and not label.vocabulary:
+        raise BFDetError(f"no labels: none of {len(mentions)} names passed the object gate, label.beta={label.beta}")
     return {
-        "suggestions": dict(sorted(best.items())),
-        "mentions": {name: mentions[name] for name in sorted(best)},
+        "suggestions": pooled,
+        "mentions": {name: mentions[name] for name in pooled},
         "gates": [{"gate": "object (beta)", "tried": tried, "passed": passed}],
     }
 
 
 def prompt_budget(label: LabelConfig, photos: int) -> int | None:
     """A pooled name is needed only once, and rare scenes mostly add junk. Names grow slower than photos do."""
-    return label.max_prompts or (None if label.pool == "region" else max(32, round(4 * photos**0.5)))
+    return label.max_prompts or (None if label.pool == "region" else max(48, round(4 * photos**0.5)))
 
 
 def _check(
@@ -68,7 +77,8 @@ def _check(
     files: ModelFiles,
     folder: str,
     shard: int,
-) -> tuple[list[Row], int]:
+) -> tuple[list[Row], int, dict[str, float]]:
+    """Every suggestion in the shard, how many passed, and each pooled name's best score in any of its photos."""
     records, chosen = index.by_image(shard, ["file_name"]), scenes.by_image(shard)
     photos = regions.rows(shard, ["image_id", "regions"])
     settings = [
@@ -82,22 +92,40 @@ def _check(
         {pair: [object_sentence(pair[0], name, pair[1]) for name in [None, *candidates[pair]]] for *_, pair in settings}
     )
     found: dict[int, list[Row]] = {photo["image_id"]: [] for photo in photos}
+    tried = []
     for image_id, region, scene, pair in settings:
         neutral = vectors[pair][0] if label.centred else None
         scores = alignment(unpack(region["whole"])[0], vectors[pair][1:], neutral, label.scale)
-        found[image_id] += [
+        suggestions = [
             {
-                "name": candidates[pair][position],
+                "name": name,
                 "file_name": records[image_id]["file_name"],
                 "region": region["box"],
                 "context": region["context"],
                 "scene": scene["name"],
                 "scene_score": scene["score"],
-                "object_score": float(scores[position]),
+                "object_score": score,
             }
-            for position in plausible_objects(scores, label.beta).tolist()
+            for name, score in zip(candidates[pair], scores.tolist(), strict=True)
         ]
+        tried += suggestions
+        found[image_id] += [suggestions[position] for position in plausible_objects(scores, label.beta).tolist()]
     rows = [{"image_id": image_id, "suggestions": suggestions} for image_id, suggestions in found.items()]
     storage.write_rows(storage.shard_path(folder, shard), rows, OBJECTS)
-    tried = sum(len(candidates[pair]) for *_, pair in settings)
-    return [suggestion for suggestions in found.values() for suggestion in suggestions], tried
+    seen = _look_everywhere(label, candidates, photos, files) if label.pool == "dataset" and photos else {}
+    return tried, sum(map(len, found.values())), seen
+
+
+def _look_everywhere(
+    label: LabelConfig, candidates: dict[Pair, list[str]], photos: list[Row], files: ModelFiles
+) -> dict[str, float]:
+    """Eq. 9 on whole photos, in each name's commonest scene: a name that one photo prompts may be in another."""
+    scenes = {name: scene for (_, scene), names in reversed(candidates.items()) for name in names}
+    vectors = shared_clip(files.folder).embed_groups(
+        {name: [object_sentence((), each, scene) for each in (None, name)] for name, scene in scenes.items()}
+    )
+    wholes = torch.cat([unpack(photo["regions"][0]["whole"]) for photo in photos]).T
+    return {
+        name: float(alignment(wholes, pair[1:], pair[0] if label.centred else None, label.scale).max())
+        for name, pair in vectors.items()
+    }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from fractions import Fraction
 from functools import partial
 
 from bfdet_ray.config import LabelConfig
@@ -21,6 +22,8 @@ from bfdet_ray.runtime.storage import Row
 from bfdet_ray.vlm.clip import shared_clip
 
 Context = tuple[str, ...]
+# A few photos need more scenes each, or the LLM is asked too little to find their objects.
+FEWEST_SCENES = 60
 
 
 def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> dict[Context, list[str]]:
@@ -44,12 +47,13 @@ def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> d
 def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, clip: ModelFiles, folder: str) -> Row:
     """The summary lists each pair of a context and a scene that some region chose, commonest first."""
     candidates = ask_scenes(run, regions, known, llm)
-    pairs: Counter[tuple[Context, str]] = Counter()
+    pairs: defaultdict[tuple[Context, str], Fraction] = defaultdict(Fraction)
     tried = passed = 0
     for shard_pairs, shard_tried in map_shards(
         run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder)
     ):
-        pairs.update(shard_pairs)
+        for pair, rank in shard_pairs:
+            pairs[pair] += Fraction(1, rank)  # Exact, so that the order in which shards finish breaks no tie.
         tried, passed = tried + shard_tried, passed + len(shard_pairs)
     if not passed:
         raise BFDetError(
@@ -61,12 +65,13 @@ def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, cli
 
 def _check(
     label: LabelConfig, regions: Stage, candidates: dict[Context, list[str]], files: ModelFiles, folder: str, shard: int
-) -> tuple[list[tuple[Context, str]], int]:
+) -> tuple[list[tuple[tuple[Context, str], int]], int]:
     clip, photos = shared_clip(files.folder), regions.rows(shard, ["image_id", "regions"])
     contexts = {tuple(region["context"]) for photo in photos for region in photo["regions"]}
     vectors = clip.embed_groups(
         {context: [scene_sentence(context, scene) for scene in [None, *candidates[context]]] for context in contexts}
     )
+    most = label.max_scenes or max(2, FEWEST_SCENES // sum(regions.summary["shard_sizes"]))
     rows, pairs, tried = [], [], 0
     for photo in photos:
         chosen = []
@@ -74,9 +79,9 @@ def _check(
             context = tuple(region["context"])
             neutral = vectors[context][0] if label.centred else None
             scores = alignment(unpack(region["masked"])[0], vectors[context][1:], neutral, label.scale)
-            kept = reliable_scenes(scores, label.alpha, label.max_scenes).tolist()
+            kept = reliable_scenes(scores, label.alpha, most).tolist()
             chosen.append([{"name": candidates[context][index], "score": float(scores[index])} for index in kept])
-            pairs += [(context, scene["name"]) for scene in chosen[-1]]
+            pairs += [((context, scene["name"]), rank) for rank, scene in enumerate(chosen[-1], 1)]
             tried += len(scores)
         rows.append({"image_id": photo["image_id"], "scenes": chosen})
     storage.write_rows(storage.shard_path(folder, shard), rows, SCENES)

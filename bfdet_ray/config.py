@@ -27,7 +27,7 @@ from bfdet_ray.errors import BFDetError, describe, one_line
 
 MAX_NAMES = 25_000
 NULLS = ("null", "Null", "NULL", "~")
-DEFAULT_MIN_SCORE = 0.15
+DEFAULT_MIN_SCORE = 0.13
 
 
 def absolute(location: str) -> str:
@@ -174,8 +174,6 @@ class LabelConfig(Section):
     """Scenes kept for each region, of those that pass alpha. If unset: 2, or more in a folder of 20 photos or fewer."""
     max_prompts: Count | None = None
     """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 48, or all for `pool=region`."""
-    min_mentions: Count = 2
-    """A discovered name needs this many of the LLM's answers. Junk is rarely repeated."""
     min_name_score: Share = 0.35
     """A discovered name stays in the pool only if some box scores this much for it."""
     merge_ratio: Positive = 0.7

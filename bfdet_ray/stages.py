@@ -124,12 +124,14 @@ class Stages:
     def vocabulary(self) -> Stage:
         label, objects = self.config.label, self.discovery and self.discovery[1]
         inputs: list[object] = [self.regions, objects, label.vocabulary, self.config.data.novel]
-        inputs += [objects and _pick(label, "min_mentions min_name_score merge_ratio")]
+        inputs += [objects and _pick(label, "min_name_score merge_ratio")]
 
         def build(folder: str) -> Row:
             from bfdet_ray.labelling.vocabulary import build_vocabulary
 
-            return build_vocabulary(self.run, self.regions, objects, self.known, self.weights, self.clip, folder)
+            return build_vocabulary(
+                self.run, self.index, self.regions, objects, self.known, self.weights, self.clip, folder
+            )
 
         return self.run.stage("vocabulary", inputs, build)
 

@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from bfdet_ray.config import Config, LabelConfig
+from bfdet_ray.config import Config
 from bfdet_ray.data.names import BACKGROUND_WORDS, name_key, singular, without
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.labelling.pool import Pool, score_boxes
+from bfdet_ray.labelling.pool import Pool
+from bfdet_ray.labelling.survey import Survey, survey_names
 from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.run import Run, Stage
-from bfdet_ray.runtime.shards import map_shards, on_worker
+from bfdet_ray.runtime.shards import on_worker
 from bfdet_ray.runtime.storage import Row
 
 # The survey compares every pair of names.
 MOST_CANDIDATES = 4000
-# A name claims a box if it scores this much there, and this share of the best name's score.
-CLAIM_SCORE, CLAIM_SHARE = 0.15, 0.8
-
-
-@dataclass
-class Survey:
-    best: np.ndarray  # [N] each name's best score on a box that it claims
-    earned: np.ndarray  # [N, N] the sum of name j's scores on the boxes that name i claims
+# A name that the LLM gave only once must be one word, and needs this many times the usual score.
+LONE_FACTOR = 1.4
+# With this share of its score on annotated boxes, a name is another word for a known class.
+ANNOTATED_SHARE = 0.5
 
 
 def build_vocabulary(
     run: Run,
+    index: Stage,
     regions: Stage,
     objects: Stage | None,
     known: list[str],
@@ -42,23 +39,23 @@ def build_vocabulary(
     label = run.config.label
     roles = fixed_roles(run.config, known)
     fixed, mentions = len(roles), objects.summary["mentions"] if objects else {}
-    roles |= dict.fromkeys(without(rank_names(mentions, label.min_mentions), roles)[:MOST_CANDIDATES], "discovered")
+    totals = rank_names(mentions)
+    roles |= dict.fromkeys(without(totals, roles)[:MOST_CANDIDATES], "discovered")
     pool = on_worker(run, "embed names", partial(_embed, run.config, weights, clip, roles))
     gates = []
     if objects:
-        survey = Survey(np.zeros(len(roles)), np.zeros((len(roles), len(roles))))
-        for columns, best, earned in map_shards(run, "survey names", regions, partial(_survey, label, regions, pool)):
-            survey.best[columns] = np.maximum(survey.best[columns], best)
-            survey.earned[columns] += earned
-        kept, merged = choose_names(survey, fixed, label.min_name_score, label.merge_ratio)
+        survey = survey_names(run, index, regions, pool)
+        lone = np.array([totals.get(name, 0) == 1 for name in pool.names])
+        needed = label.min_name_score * np.where(lone, LONE_FACTOR, 1)
+        annotated = len(known) if index.summary["annotated"] else 0
+        kept, merged = choose_names(survey, fixed, annotated, needed, label.merge_ratio)
         pool = pool.only(kept, {pool.names[name]: pool.names[target] for name, target in merged.items()})
-        counts = len(mentions), len(roles) - fixed, len(kept) - fixed + len(merged), len(kept) - fixed
-        for step, gate in enumerate(("min_mentions", "min_name_score", "merge_ratio")):
+        counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed
+        for step, gate in enumerate(("min_name_score", "merge_ratio")):
             gates.append({"gate": f"name ({gate})", "tried": counts[step], "passed": counts[step + 1]})
             if not counts[step + 1] and not label.vocabulary:
-                raise BFDetError(
-                    f"no labels: none of {counts[step]} new names passed the gate label.{gate}={getattr(label, gate)}"
-                )
+                setting = f"label.{gate}={getattr(label, gate)}"
+                raise BFDetError(f"no labels: none of {counts[step]} new names passed the name gate, {setting}")
     pool.write(folder)
     return {"discovered": pool.names[fixed:], "merged": pool.merged, "gates": gates}
 
@@ -72,24 +69,35 @@ def fixed_roles(config: Config, known: list[str]) -> dict[str, str]:
     return roles | dict.fromkeys(without(BACKGROUND_WORDS, [*roles, *config.data.novel]), "background")
 
 
-def rank_names(mentions: dict[str, int], least: int) -> list[str]:
-    """The names that the LLM gave `least` times or more, commonest first. A plural counts with its singular."""
+def rank_names(mentions: dict[str, int]) -> dict[str, int]:
+    """Names with how often the LLM gave them, commonest first. A plural counts with its singular, and follows it.
+
+    A phrase that it gave only once is left out: that is where its junk is.
+    """
     totals: Counter[str] = Counter()
     for name, count in mentions.items():
         totals[singular(name)] += count
-    common = [name for name in mentions if totals[singular(name)] >= least]
-    return sorted(common, key=lambda name: (-totals[singular(name)], len(name), name))
+    ranked = sorted(mentions, key=lambda name: (-totals[singular(name)], len(name), name))
+    return {name: totals[singular(name)] for name in ranked if totals[singular(name)] > 1 or " " not in name}
 
 
-def choose_names(survey: Survey, fixed: int, min_score: float, merge_ratio: float) -> tuple[list[int], dict[int, int]]:
-    """The columns that stay, and which of them each merged name joins. Earlier names absorb later ones."""
+def choose_names(
+    survey: Survey, fixed: int, annotated: int, needed: np.ndarray, merge_ratio: float
+) -> tuple[list[int], dict[int, int]]:
+    """The columns that stay, and which of them each merged name joins. Earlier names absorb later ones.
+
+    The first `annotated` columns absorb a name only through their annotations: the detector scores `skis` on
+    a snowboard, but nobody annotated it so.
+    """
     kept, merged = list(range(fixed)), {}
     for name in range(fixed, len(survey.best)):
-        if survey.best[name] < min_score:
+        if survey.best[name] <= needed[name]:
             continue
-        rival = kept[int(survey.earned[name, kept].argmax())]
-        if survey.earned[name, rival] > merge_ratio * survey.earned[name, name]:
-            merged[name] = rival
+        own, rivals = survey.earned[name, name], kept[annotated:]
+        if survey.annotated[name].sum() > ANNOTATED_SHARE * own:
+            merged[name] = int(survey.annotated[name].argmax())
+        elif survey.earned[name, rivals].max(initial=0) > merge_ratio * own:
+            merged[name] = rivals[survey.earned[name, rivals].argmax()]
         else:
             kept.append(name)
     return kept, merged
@@ -103,13 +111,3 @@ def _embed(config: Config, weights: ModelFiles, clip: ModelFiles | None, roles: 
     else:
         vectors = load_detector(config.detector.kind, weights.folder, config.precision).embed_names(list(roles))
     return Pool(list(roles), list(roles.values()), vectors.cpu())
-
-
-def _survey(label: LabelConfig, regions: Stage, pool: Pool, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The names that claim a box in this shard, with their rows of the survey."""
-    found = [score_boxes(photo, pool.vectors, label)[2].numpy() for photo in regions.rows(shard)]
-    scores = np.concatenate([np.zeros((0, len(pool.names)), np.float32), *found])
-    claims = (scores > min(CLAIM_SCORE, label.min_name_score)) & (scores >= CLAIM_SHARE * scores.max(1, keepdims=True))
-    boxes, columns = claims.any(1), claims.any(0).nonzero()[0]
-    scores, claims = scores[boxes], claims[boxes][:, columns]
-    return columns, (scores[:, columns] * claims).max(0, initial=0), claims.T.astype(np.float32) @ scores

@@ -1,0 +1,64 @@
+"""Where each candidate name fires across the dataset, and which names and annotations share those boxes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from bfdet_ray.config import LabelConfig
+from bfdet_ray.detectors.protocol import NMS_IOU
+from bfdet_ray.labelling.packing import as_boxes
+from bfdet_ray.labelling.pool import Pool, score_boxes
+from bfdet_ray.runtime.run import Run, Stage
+from bfdet_ray.runtime.shards import map_shards
+
+# A name claims a box if it scores this much there, and this share of the best name's score.
+CLAIM_SCORE, CLAIM_SHARE = 0.15, 0.8
+
+
+@dataclass
+class Survey:
+    """One row for each name i, over the boxes that it claims."""
+
+    best: np.ndarray  # [N] its best score
+    earned: np.ndarray  # [N, N] the sum of name j's scores
+    annotated: np.ndarray  # [N, N] the sum of its own scores where the box is annotated as j
+
+
+def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool) -> Survey:
+    count = len(pool.names)
+    total = Survey(np.zeros(count), np.zeros((count, count)), np.zeros((count, count)))
+    work = partial(_survey_shard, run.config.label, index, regions, pool)
+    for columns, part in map_shards(run, "survey names", regions, work):
+        total.best[columns] = np.maximum(total.best[columns], part.best)
+        total.earned[columns] += part.earned
+        total.annotated[columns] += part.annotated
+    return total
+
+
+def _survey_shard(
+    label: LabelConfig, index: Stage, regions: Stage, pool: Pool, shard: int
+) -> tuple[np.ndarray, Survey]:
+    """The names that claim a box in this shard, with their rows."""
+    records, nothing = index.by_image(shard, ["boxes", "names"]), torch.zeros(0, len(pool.names))
+    found, marked = [nothing], [nothing]
+    for photo in regions.rows(shard):
+        record = records[photo["image_id"]]
+        boxes, _, scores = score_boxes(photo, pool.vectors, label)
+        marks = torch.zeros_like(scores)
+        if record["boxes"]:
+            overlaps, nearest = box_iou(boxes, as_boxes(record["boxes"])).max(1)
+            classes = torch.tensor([pool.column(name) for name in record["names"]])[nearest]
+            marks[overlaps > NMS_IOU, classes[overlaps > NMS_IOU]] = 1
+        found.append(scores)
+        marked.append(marks)
+    scores, marks = torch.cat(found), torch.cat(marked)
+    claims = (scores > min(CLAIM_SCORE, label.min_name_score)) & (scores >= CLAIM_SHARE * scores.amax(1, keepdim=True))
+    rows, columns = claims.any(1), claims.any(0).nonzero()[:, 0]
+    scores, marks, claims = scores[rows], marks[rows], claims[rows][:, columns].float().T
+    own = claims * scores[:, columns].T
+    return columns.numpy(), Survey(own.numpy().max(1, initial=0), (claims @ scores).numpy(), (own @ marks).numpy())

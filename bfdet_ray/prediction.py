@@ -37,8 +37,8 @@ def predict(
     files = _find([images] if isinstance(images, str | PathLike) else images)
     _, card = open_model_folder(absolute(str(model)))
     names = card["known"] + card["learned"] if classes is None else checked_names(classes)
-    output, draw = (place and absolute(str(place)) for place in (output, draw))
-    _check_targets(output, draw, files)
+    file, drawings = (absolute(str(place)) if place else None for place in (output, draw))
+    _check_targets(file, drawings, files)
 
     from bfdet_ray.model import Model
 
@@ -51,13 +51,13 @@ def predict(
                 console.say(f"skipped {error}")
             else:
                 found[name], sizes[name] = detector.detect(photo, classes, min_score), photo.size
-                if draw:
-                    storage.write_bytes(_drawing_path(draw, name), _drawing(photo, found[name]))
+                if drawings:
+                    storage.write_bytes(_drawing_path(drawings, name), _drawing(photo, found[name]))
             bar.update()
     if not found:
         raise BFDetError("none of the images can be read")
-    if output:
-        _write(output, names, found, sizes, {key: card[key] for key in ("track", "mode")})
+    if file:
+        _write(file, names, found, sizes, {key: card[key] for key in ("track", "mode")})
     return found
 
 

@@ -40,7 +40,7 @@ class Stages:
     def check(self) -> None:
         """All that can be refused before a model loads."""
         check_locations(self.config)
-        check_classes(self.config, self.index.summary, self.val_index and self.val_index.summary)
+        check_classes(self.config, self.index.summary, self.val_index.summary if self.val_index else None)
 
     @cached_property
     def index(self) -> Stage:

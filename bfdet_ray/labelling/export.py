@@ -36,7 +36,10 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
         for row in matches.rows(shard, ["labels.list.element.name", "labels.list.element.score"]):
             counts.update(label["name"] for label in cut(row["labels"], min_score))
             candidates += len(row["labels"])
-    gates = [*matches.summary["gates"], {"gate": "cut (min_score)", "tried": candidates, "passed": counts.total()}]
+    gates: list[Row] = [
+        *matches.summary["gates"],
+        {"gate": "cut (min_score)", "tried": candidates, "passed": counts.total()},
+    ]
     if not counts:
         shut = next(gate for gate in gates if not gate["passed"])
         raise BFDetError(

@@ -38,7 +38,6 @@ class ServiceArguments(BaseModel):
     threads: int = 4
 
 
-@serve.deployment(max_ongoing_requests=4 * MAX_BATCH_SAMPLES)
 class ChatService:
     def __init__(self, arguments: ServiceArguments) -> None:
         import torch
@@ -90,6 +89,9 @@ class ChatService:
         return samples
 
 
+DEPLOYMENT = serve.deployment(ChatService, max_ongoing_requests=4 * MAX_BATCH_SAMPLES)
+
+
 def within_memory(jobs: list[Job]) -> Iterator[list[Job]]:
     """Consecutive jobs, in groups whose padded tokens fit in memory."""
     batch: list[Job] = []
@@ -105,7 +107,7 @@ def within_memory(jobs: list[Job]) -> Iterator[list[Job]]:
 
 def application(arguments: dict[str, Any]) -> serve.Application:
     """The import path for `serve deploy`."""
-    return ChatService.bind(ServiceArguments(**arguments))
+    return DEPLOYMENT.bind(ServiceArguments(**arguments))
 
 
 @contextmanager
@@ -121,7 +123,7 @@ def deployed(config: LlmConfig, files: ModelFiles, capacity: Capacity) -> Iterat
     resources = {"num_cpus": 0, "num_gpus": min(capacity.gpus, 1)}
     try:
         try:
-            app = ChatService.options(ray_actor_options=resources, max_constructor_retry_count=1).bind(arguments)
+            app = DEPLOYMENT.options(ray_actor_options=resources, max_constructor_retry_count=1).bind(arguments)
             serve.run(app, name=name, route_prefix=f"/{name}")
         except RuntimeError as error:
             raise BFDetError(f"the LLM {files.source} did not start: {last_line(error)}") from error

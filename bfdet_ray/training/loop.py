@@ -25,8 +25,8 @@ from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.model_folder import publish_model
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
-from bfdet_ray.training.samples import Sample, Samples
-from bfdet_ray.training.step import Learner
+from bfdet_ray.training.samples import Samples
+from bfdet_ray.training.step import Learner, Sample
 
 CHECKPOINTS_KEPT = 2
 STATE_FILE = "state.pt"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -19,16 +18,10 @@ from bfdet_ray.labelling.export import cut
 from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
+from bfdet_ray.training.step import Sample
 
 # Photos are shuffled within this many shuffled shards, so a worker holds only their tables.
 WINDOW = 32
-
-
-@dataclass(frozen=True)
-class Sample:
-    file_name: str
-    input: Input
-    targets: Targets
 
 
 def epoch_order(shard_sizes: list[int], seed: int, epoch: int) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +12,22 @@ from torch import Tensor, distributed, nn
 
 from bfdet_ray.config import TrainConfig
 from bfdet_ray.data.names import name_key
-from bfdet_ray.detectors.features import backbone_features
-from bfdet_ray.detectors.protocol import Detector
+from bfdet_ray.detectors.features import Input, backbone_features
+from bfdet_ray.detectors.protocol import Detector, Targets
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.method.loss import bfdet_loss, total_loss
-from bfdet_ray.training.samples import Sample
 
 WARM_UP = 0.1
 # A name's offset harms no other name, so it can learn faster than the heads.
 NAME_RATE = 3.0
 MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    file_name: str
+    input: Input
+    targets: Targets
 
 
 def rate_factor(step: int, steps: int) -> float:

@@ -1,9 +1,6 @@
 import json
-import os
 import socket
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 
 import pytest
@@ -12,41 +9,16 @@ from bfdet_ray.config import LlmConfig
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm.api import ChatRequest
 from bfdet_ray.llm.client import KEY_VARIABLE, NameClient
+from tests.fake_llm import completion, fake_llm
 
 KEY = "not-a-real-key"
 
 
-def completion(*choices):
-    choices = [{"message": {"content": text}, "finish_reason": reason} for text, reason in choices]
-    return 200, json.dumps({"choices": choices})
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        self.server.heads.append(f"{self.path}\n{self.headers}")
-        status, body = self.server.answer(request["messages"][-1]["content"])
-        self.send_response(status)
-        self.send_header("Content-Type", "text/html" if body.startswith("<") else "application/json")
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv(KEY_VARIABLE, KEY)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests, server.heads = f"http://127.0.0.1:{server.server_port}/v1", [], []
-        server.answer = lambda place: completion((f"{place} door, pan, lid", "stop"), ("Pan, fork", "stop"))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with fake_llm(lambda place: completion((f"{place} door, pan, lid", "stop"), ("Pan, fork", "stop"))) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -55,7 +27,12 @@ def client(server, tmp_path):
 
 
 def ask(client, *places, samples=2, most=2):
-    return client.ask("ask", [[{"role": "user", "content": place}] for place in places], samples, most)
+    chats = [[{"role": "user", "content": place}] for place in places]
+    return [list(counts) for counts in client.ask("ask", chats, samples, most)]
+
+
+def test_a_name_is_counted_once_for_each_answer_that_gives_it(client):
+    assert client.ask("ask", [[{"role": "user", "content": "barn"}]], 2, 2) == [{"barn door": 1, "pan": 2, "fork": 1}]
 
 
 def test_each_distinct_prompt_is_asked_once_in_a_form_that_our_service_takes(client, server):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from pytest import approx
 
-from bfdet_ray.method.matching import match, name_probabilities, similarities
+from bfdet_ray.method.matching import discount_nested, match, name_probabilities, similarities
 
 
 def softmax(logits):
@@ -60,3 +60,11 @@ def test_no_boxes_or_no_names_match_nothing(boxes, names):
     best, passed = match(name_probabilities(similarities(torch.ones(boxes, 4), torch.ones(names, 4))), omega=0)
     assert best.shape == (boxes,)
     assert passed.tolist() == [False] * boxes
+
+
+def test_a_box_inside_or_around_a_better_one_of_its_name_is_discounted():
+    boxes = torch.tensor([[0.0, 0, 10, 10], [2, 2, 4, 4], [2, 2, 4, 4], [0, 0, 30, 10], [8, 0, 12, 2], [50, 0, 60, 9]])
+    scores, names = torch.tensor([0.9, 0.5, 0.5, 0.5, 0.5, 0.5]), torch.tensor([0, 0, 1, 0, 0, 0])
+    whole, half = 1 / (1 + math.exp(1.5)), 1 / (1 + math.exp(1.5 / 16))
+    assert discount_nested(boxes, scores, names).tolist() == approx([0.9, whole, 0.5, whole, half, 0.5])
+    assert discount_nested(boxes[:0], scores[:0], names[:0]).tolist() == []

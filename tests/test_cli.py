@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bfdet_ray.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("run", "data.images"),
+        ("run nothing.yaml", "nothing.yaml"),
+        ("run data.images=nowhere", "nowhere does not exist"),
+        ("run data.images=.", "holds no images"),
+        ("run {data} label.alpah=1", "did you mean label.alpha"),
+        ("run {data} label.alpha=7", "label.alpha"),
+        ("run {data} data.annotations=none.json", "none.json"),
+        ("run {data} {annotated} data.novel=cats", "did you mean 'cat'"),
+        ("run {data} {validated} data.novel=zebra", "cannot be scored"),
+        ("run {data} output=here detector.weights=./here/model", "would overwrite"),
+        ("run {data} detector.weights=./missing", "missing does not exist"),
+        ("run {data} label.vocabulary=cat output=taken", "is a file"),
+        ("predict nowhere {photos}", "nowhere does not exist"),
+        ("predict . missing.jpg", "missing.jpg"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_cluster(arguments, named, photos, annotations, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bfdet_ray.runtime.run.connect", None)
+    Path("taken").touch()
+    parts = {"annotated": f"data.annotations={annotations}", "validated": f"data.val_annotations={annotations}"}
+    assert main(arguments.format(data=f"data.images={photos}", photos=photos, **parts).split()) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert named in line
+
+
+def test_check_loads_neither_torch_nor_ray(photos, annotations, tmp_path):
+    code = "import sys; sys.modules.update(torch=None, ray=None); from bfdet_ray.cli import main; sys.exit(main())"
+    settings = [f"data.images={photos}", f"data.annotations={annotations}", f"output={tmp_path}"]
+    assert "3, with 4 known" in subprocess.check_output([sys.executable, "-c", code, "check", *settings], text=True)
+
+
+def test_a_job_joins_the_cluster_that_it_is_given(cluster, photos, tiny, tmp_path, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    jobs = len(ray._private.state.jobs())
+    settings = [f"data.images={photos}", f"output={tmp_path}", f"detector.weights={tiny}", "label.vocabulary=cat"]
+    subprocess.run([sys.executable, ROOT / "jobs/label.py", *settings, "label.rivals=false"], check=True)
+    assert json.loads((tmp_path / "labels/coco.json").read_text())["annotations"]
+    assert len(ray._private.state.jobs()) == jobs + 1

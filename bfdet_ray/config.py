@@ -195,14 +195,14 @@ class LabelConfig(Section):
 class TrainConfig(Section):
     steps: Annotated[int, Field(ge=0)] | None = None
     """Optimiser steps; `train.epochs` decides if unset. 0 keeps the base detector."""
-    epochs: Positive = 4
+    epochs: Positive = 6
     """Passes over the photos, when `train.steps` is unset."""
     workers: Count = 1
     """Ray Train workers. Each takes a GPU if there are any."""
     batch_size: Count = 8
     """Images in a step, over all workers."""
     scope: Literal["heads", "all"] = "heads"
-    """What trains: the heads on cached features, or the image tower too. Text vectors stay frozen."""
+    """What trains: the heads on cached features, or the image tower too. The text tower stays frozen."""
     rate: Positive = 1e-4
     """AdamW's peak learning rate for the heads. It warms up over a tenth of the steps, then follows a cosine."""
     backbone_rate: Positive = 2e-6

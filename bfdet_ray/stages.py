@@ -167,24 +167,30 @@ class Stages:
         return self.run.stage("model", [self.labels, self._training], build, MODEL_FILE)
 
     @cached_property
+    def predictions(self) -> Stage | None:
+        if not (val := self.val_index):
+            return None
+
+        def build(folder: str) -> Row:
+            from bfdet_ray.evaluation.predictions import predict_index
+
+            model = ModelFiles(self.model.folder, self.model.key)
+            return predict_index(self.run, val, model, self._features(val), folder)
+
+        return self.run.stage("predictions", [self.model, val], build)
+
+    @cached_property
     def metrics(self) -> Row:
         """Scored and written to `metrics.json`."""
         scores: Row = dict.fromkeys(("novel_ap50", "known_ap50", "ap50", "images"))
-        if val := self.val_index:
-            model, novel = ModelFiles(self.model.folder, self.model.key), self.config.data.novel
+        if (val := self.val_index) and (predictions := self.predictions):
 
-            def predict(folder: str) -> Row:
-                from bfdet_ray.evaluation.predictions import predict_index
-
-                return predict_index(self.run, val, model, self._features(val), folder)
-
-            def score(_: str) -> Row:
+            def build(_: str) -> Row:
                 from bfdet_ray.evaluation.metrics import score_predictions
 
-                return score_predictions(val, predictions, self.known, novel)
+                return score_predictions(val, predictions, self.known, self.config.data.novel)
 
-            predictions = self.run.stage("predictions", [self.model, val], predict)
-            scores = self.run.stage("scores", [predictions, novel], score).summary
+            scores = self.run.stage("scores", [predictions], build).summary
         metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
         storage.write_json(f"{self.run.folder}/metrics.json", metrics)
         return metrics

@@ -15,7 +15,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from bfdet_ray.detectors.protocol import Detector, Proposals, Size, Targets
-from bfdet_ray.detectors.set_loss import box_losses, class_loss, pair_tokens
+from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
 
@@ -100,16 +100,16 @@ class OwlDetector(Detector):
         logits = vectors @ names.T * scale[..., None] + bias[..., None]
         with torch.no_grad():  # Only the few matched boxes need gradients, so they are computed again.
             boxes = self._locate(tokens, self.model.box_bias)
-        pairs = [
-            pair_tokens(boxes[index], logits[index], known, target, boxes.new_tensor(self._canvas(target.size) * 2))
+        each = [
+            pair_tokens(boxes[index], logits[index], target, boxes.new_tensor(self._canvas(target.size) * 2))
             for index, target in enumerate(targets)
         ]
-        truth, counted, wanted, regressed, pseudo = (torch.stack(part) for part in zip(*pairs, strict=True))
-        sums = {"class": class_loss(logits[..., :known], truth, counted)}
+        pairs = Pairing(*map(torch.stack, zip(*each, strict=True)))
+        sums, pseudo = class_losses(logits, pairs, known), pairs.pseudo_classes >= 0
         if regress:
-            priors = self.model.box_bias.expand_as(boxes)[regressed]
-            sums |= box_losses(self._locate(tokens[regressed], priors), wanted[regressed])
-        return sums, vectors[pseudo >= 0], pseudo[pseudo >= 0]
+            priors = self.model.box_bias.expand_as(boxes)[pairs.regressed]
+            sums |= box_losses(self._locate(tokens[pairs.regressed], priors), pairs.boxes[pairs.regressed])
+        return sums, vectors[pseudo], pairs.pseudo_classes[pseudo]
 
     def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:
         head = self.model.class_head

@@ -19,6 +19,8 @@ NMS_IOU = 0.5
 MAX_DETECTIONS = 100
 # Pairs of a box and a name that go into suppression.
 MAX_CANDIDATES = 300
+# The name of a detector's own loss on pseudo-labels, if it has one.
+PSEUDO_LOSS = "pseudo_class"
 OFFSETS_FILE = "name_offsets.safetensors"
 # Below this a box is not a candidate at all.
 SCORE_FLOOR = 0.01
@@ -76,7 +78,7 @@ class Detector(nn.Module, ABC):
         super().__init__()
         file = Path(folder, OFFSETS_FILE)
         stored = safetensors.torch.load_file(file) if file.exists() else {}
-        # What training has added to a known name's text vector: the annotator's meaning of that word.
+        # What training has added to a name's text vector: the dataset's meaning of that word.
         self.name_offsets: dict[str, Tensor] = stored
 
     @property
@@ -117,8 +119,10 @@ class Detector(nn.Module, ABC):
     def losses(
         self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int, regress: bool = True
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Its own losses on the first `known` of `names`, summed over boxes, then its embeddings [P, D] of the
-        pseudo-boxes, with their classes [P]. Box losses are left out unless `regress`."""
+        """Its own losses, summed over boxes, then its embeddings [P, D] of the pseudo-boxes, with their classes [P].
+
+        The first `known` of `names` are known. Box losses are left out unless `regress`.
+        """
 
     @abstractmethod
     def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:

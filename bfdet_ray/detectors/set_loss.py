@@ -15,7 +15,7 @@ from torchvision.ops import (
     sigmoid_focal_loss,
 )
 
-from bfdet_ray.detectors.protocol import Targets
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Targets
 from bfdet_ray.method.regions import inside
 
 # OWL-ViT's own values; it weighs the three losses equally.
@@ -42,15 +42,15 @@ def assign(boxes: Tensor, logits: Tensor, wanted: Tensor, classes: Tensor) -> tu
 class Pairing(NamedTuple):
     """What each of an image's T tokens should predict."""
 
-    truth: Tensor  # [T, known] 1 for a known object's class
-    counted: Tensor  # [T] whether it takes the class loss
+    truth: Tensor  # [T, C] 1 for the class of its known object or pseudo-box
+    counted: Tensor  # [T] whether it is a known object or background
     boxes: Tensor  # [T, 4] the box of a known object
     regressed: Tensor  # [T] whether it has one
     pseudo_classes: Tensor  # [T] the class of its pseudo-box, or -1
 
 
 @torch.no_grad()
-def pair_tokens(boxes: Tensor, logits: Tensor, known: int, target: Targets, canvas: Tensor) -> Pairing:
+def pair_tokens(boxes: Tensor, logits: Tensor, target: Targets, canvas: Tensor) -> Pairing:
     """`boxes` [T, 4] are corners from 0 to 1, and `canvas` [4] brings the targets to that range.
 
     Known and pseudo-boxes are matched together, so that no token serves both.
@@ -63,16 +63,24 @@ def pair_tokens(boxes: Tensor, logits: Tensor, known: int, target: Targets, canv
     ignored = (box_iou(wanted[len(target.boxes) :], boxes) > PSEUDO_IOU).any(0)
     ignored |= inside(boxes, target.crowds.to(boxes.device) / canvas, share=0.5).any(0)
     ignored[tokens] = ~real
-    truth, expected = torch.zeros_like(logits[:, :known]), torch.zeros_like(boxes)
-    truth[tokens[real], classes[matches[real]]] = 1
+    truth, expected = torch.zeros_like(logits), torch.zeros_like(boxes)
+    truth[tokens, classes[matches]] = 1
     expected[tokens[real]] = wanted[matches[real]]
     pseudo_classes = classes.new_full([len(boxes)], -1)
     pseudo_classes[tokens[~real]] = classes[matches[~real]]
-    return Pairing(truth, ~ignored, expected, truth.any(1), pseudo_classes)
+    return Pairing(truth, ~ignored, expected, truth.any(1) & ~ignored, pseudo_classes)
 
 
-def class_loss(logits: Tensor, truth: Tensor, counted: Tensor) -> Tensor:
-    return (_focal(logits, truth) * counted[..., None]).sum()
+def class_losses(logits: Tensor, pairs: Pairing, known: int) -> dict[str, Tensor]:
+    """The focal loss on the first `known` names, and on the others, whose positives are the pseudo-boxes.
+
+    L_BFDet only ranks the names of one box. The second loss is what ranks boxes for a name, as AP does.
+    """
+    losses = _focal(logits, pairs.truth)
+    return {
+        "class": losses[..., :known].sum(-1)[pairs.counted].sum(),
+        PSEUDO_LOSS: losses[..., known:].sum(-1)[pairs.counted | (pairs.pseudo_classes >= 0)].sum(),
+    }
 
 
 def box_losses(predicted: Tensor, wanted: Tensor) -> dict[str, Tensor]:

@@ -59,8 +59,9 @@ def class_ap50(truth: list[Row], found: list[Row]) -> dict[int, float]:
 
     if not categories or not found:
         return dict.fromkeys(categories, 0.0)
-    evaluation = COCOeval_faster(dataset(truth), dataset(found), "bbox", ranges={})
+    evaluation = COCOeval_faster(dataset(truth), dataset(found), "bbox")
     evaluation.params.iouThrs, evaluation.params.maxDets = np.array([0.5]), [100]
+    evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
     evaluation.evaluate()
     evaluation.accumulate()
     return dict(zip(categories, (100 * evaluation.eval["precision"][0, :, :, 0, 0].mean(0)).tolist(), strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 from bfdet_ray.config import TrainConfig
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.features import Input, backbone_features
-from bfdet_ray.detectors.protocol import Detector, Targets
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Targets
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.method.loss import bfdet_loss, total_loss
 
@@ -40,16 +40,16 @@ class Objective(nn.Module):
     def __init__(self, detector: Detector, names: Tensor, known: int, config: TrainConfig, regress: bool) -> None:
         super().__init__()
         self.detector, self.names, self.known, self.config, self.regress = detector, names, known, config, regress
-        self.offsets = nn.Parameter(torch.zeros_like(names[:known]))
+        self.offsets = nn.Parameter(torch.zeros_like(names))
 
     def forward(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         targets = [sample.targets for sample in samples]
         features = backbone_features(self.detector, [sample.input for sample in samples])
-        names = torch.cat([self.names[: self.known] + self.offsets, self.names[self.known :]])
+        names = self.names + self.offsets
         sums, regions, labels = self.detector.losses(features, targets, names, self.known, self.regress)
         counts = self.names.new_tensor([sum(len(target.boxes) for target in targets), len(labels)])
         boxes, pseudo_boxes = _mean_over_workers(counts).clamp(min=1 / _workers()).tolist()
-        own = {name: loss / boxes for name, loss in sums.items()}
+        own = {name: loss / (boxes + pseudo_boxes * (name == PSEUDO_LOSS)) for name, loss in sums.items()}
         bfdet = bfdet_loss(regions, names, labels, self.config.tau, pseudo_boxes)
         return {"total": total_loss(own, bfdet, self.config.bfdet_weight), "bfdet": bfdet, **own}
 
@@ -60,7 +60,7 @@ class Learner:
     def __init__(
         self, detector: Detector, names: list[str], known: int, annotated: bool, config: TrainConfig, steps: int
     ) -> None:
-        self.detector, self.known, self.steps = detector, names[:known], steps
+        self.detector, self.names, self.steps = detector, names, steps
         objective = Objective(detector, detector.embed_names(names), known, config, annotated)
         self.offsets = objective.offsets
         groups = [(parameters, share * config.rate) for parameters, share in detector.head_parameters(annotated)]
@@ -94,7 +94,7 @@ class Learner:
     def finish(self) -> None:
         """Hand the names' offsets to the detector."""
         offsets = self.detector.name_offsets
-        for key, offset in zip(map(name_key, self.known), self.offsets.detach().cpu(), strict=True):
+        for key, offset in zip(map(name_key, self.names), self.offsets.detach().cpu(), strict=True):
             offsets[key] = offset + offsets.get(key, 0)
 
     def state_dict(self) -> dict[str, Any]:

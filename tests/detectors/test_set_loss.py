@@ -3,7 +3,7 @@ import torch
 from pytest import approx
 
 from bfdet_ray.detectors.protocol import Targets
-from bfdet_ray.detectors.set_loss import assign, box_losses, class_loss, pair_tokens
+from bfdet_ray.detectors.set_loss import assign, box_losses, class_losses, pair_tokens
 
 # Two tokens look at the top left, two at the bottom right, and one at nothing. Classes 0 and 1 are known, 2 is not.
 TOKENS = torch.tensor([[10, 10, 30, 30], [12, 12, 32, 32], [60, 60, 90, 90], [62, 62, 92, 92], [70, 5, 90, 20]])
@@ -20,9 +20,9 @@ def step(known=(), pseudo=(), crowds=()):
     boxes, logits = (TOKENS / CANVAS).requires_grad_(), torch.zeros(5, 3, requires_grad=True)
     classes, pseudo_classes = torch.full([len(known)], 1), torch.full([len(pseudo)], 2)
     target = Targets((100, 200), as_boxes(known), classes, as_boxes(crowds), as_boxes(pseudo), pseudo_classes)
-    pairs = pair_tokens(boxes, logits, 2, target, CANVAS)
+    pairs = pair_tokens(boxes, logits, target, CANVAS)
     losses = box_losses(boxes[pairs.regressed], pairs.boxes[pairs.regressed])
-    losses["class"] = class_loss(logits[:, :2], pairs.truth, pairs.counted)
+    losses |= class_losses(logits, pairs, 2)
     sum(losses.values()).backward()
     labels = {token: label for token, label in enumerate(pairs.pseudo_classes.tolist()) if label >= 0}
     return losses, labels, boxes.grad, logits.grad
@@ -50,7 +50,7 @@ def test_a_known_box_pulls_one_token_and_the_rest_are_background():
     _, _, boxes, logits = step(known=[TOP_LEFT])
     assert touched(boxes) == [0]
     assert (boxes[0, :2] > 0).all()
-    assert logits.sign().tolist() == [[1, -1, 0]] + [[1, 1, 0]] * 4
+    assert logits.sign().tolist() == [[1, -1, 1]] + [[1, 1, 1]] * 4
 
 
 def test_an_exact_box_has_no_box_loss():
@@ -60,12 +60,14 @@ def test_an_exact_box_has_no_box_loss():
 
 def test_a_pseudo_box_is_neither_background_nor_a_regression_target():
     _, pseudo, boxes, logits = step(known=[TOP_LEFT], pseudo=[BOTTOM_RIGHT])
-    assert (pseudo, touched(boxes), touched(logits)) == ({2: 2}, [0], [0, 1, 4])
+    assert (pseudo, touched(boxes), touched(logits)) == ({2: 2}, [0], [0, 1, 2, 4])
+    assert logits[2].sign().tolist() == [0, 0, -1]
 
 
 def test_a_pseudo_boxs_token_is_not_background_however_little_they_overlap():
     _, pseudo, boxes, logits = step(pseudo=[[75, 10, 80, 15]])
-    assert (pseudo, touched(boxes), touched(logits)) == ({4: 2}, [], [0, 1, 2, 3])
+    assert (pseudo, touched(boxes), touched(logits)) == ({4: 2}, [], [0, 1, 2, 3, 4])
+    assert logits[4].sign().tolist() == [0, 0, -1]
 
 
 def test_a_known_box_and_a_pseudo_box_never_share_a_token():

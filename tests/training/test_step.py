@@ -81,15 +81,15 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, stop):
     assert losses + train(second, range(stop, 6)) == train(learner(tiny), range(6))
 
 
-def test_the_saved_model_keeps_what_was_learned_about_known_names_only(tiny, tmp_path):
+def test_the_saved_model_keeps_what_was_learned_about_each_name(tiny, tmp_path):
     one = learner(tiny)
-    before = one.detector.embed_names(NAMES)
+    before = one.detector.embed_names([*NAMES, "cat"])
     train(one, range(3))
     one.finish()
     one.detector.save(str(tmp_path))
-    after = load_detector("owl", str(tmp_path)).embed_names(["Spoon", *NAMES[1:]])
+    after = load_detector("owl", str(tmp_path)).embed_names(["Spoon", *NAMES[1:], "cat"])
     assert one.offsets.abs().min() > 0
-    torch.testing.assert_close(after, before + torch.cat([one.offsets.detach(), torch.zeros_like(before[2:])]))
+    torch.testing.assert_close(after, before + torch.cat([one.offsets.detach(), torch.zeros_like(before[4:])]))
 
 
 def test_divergence_names_the_step_and_the_images(tiny):

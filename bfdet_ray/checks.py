@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import difflib
 import os
+from itertools import product
 
 from bfdet_ray.config import Config
-from bfdet_ray.data.names import name_key
+from bfdet_ray.data.names import name_key, singular
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime.hub import pin
 from bfdet_ray.runtime.storage import Row
 
 MISSPELT = 0.8
 
 
 def check_locations(config: Config) -> None:
-    """A run must not replace its own input."""
+    """A run must not replace its own input, lose its output, or find late that a model is missing."""
     for key, source, folder in (
         ("detector.weights", config.detector.weights, "model"),
         ("data.annotations", config.data.annotations, "labels"),
@@ -22,14 +24,25 @@ def check_locations(config: Config) -> None:
     ):
         if source and f"{os.path.realpath(source)}/".startswith(f"{os.path.realpath(f'{config.output}/{folder}')}/"):
             raise BFDetError(f"{key} is in this run's own {folder}/, which it would overwrite: set another output")
+    if "/runtime_resources/working_dir_files/" in config.output:
+        raise BFDetError("output is in the job's temporary working directory, which Ray deletes: give a whole path")
+    for source in (config.detector.weights, config.vlm.model, config.llm.model):
+        if source.startswith("/") and not (source == config.llm.model and config.llm.url):
+            pin(source)
 
 
-def check_classes(config: Config, train: Row, val: Row | None) -> None:
+def check_classes(config: Config, known: list[str], train: Row, val: Row | None) -> None:
     """A misspelt novel class would be trained on, or left out of the novel score, and nothing would show it."""
     if val and not val["annotated"]:
         raise BFDetError(f"{config.data.val_annotations} has no boxes to score against")
     listed = {*train["listed"], *(val["listed"] if val else [])}
     held_out = {name_key(name) for name in config.data.novel}
+    if config.data.known and train["annotated"]:
+        raise BFDetError("set data.known or data.annotations, not both: the annotated boxes give the known names")
+    for name, other in product(sorted(held_out), map(name_key, known)):
+        alike = name[:3] == other[:3] and "s" in name[-1] + other[-1]  # Spares most runs the import of inflect.
+        if alike and singular(name) == singular(other):
+            raise BFDetError(f"data.novel has '{name}', but '{other}' is a known class; did you mean '{other}'?")
     for name in sorted(held_out - listed):
         if nearest := difflib.get_close_matches(name, listed - held_out, n=1, cutoff=MISSPELT):
             raise BFDetError(f"data.novel has '{name}', which no annotation file lists; did you mean '{nearest[0]}'?")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,12 +32,14 @@ DEFAULT_MIN_SCORE = 0.13
 
 
 def absolute(location: str) -> str:
-    """Workers do not share the driver's working directory."""
-    return location.rstrip("/") if "://" in location else str(Path(os.path.expanduser(location)).absolute())  # noqa: PTH111
+    """Workers do not share the driver's working directory, and two spellings of a path are one input."""
+    if re.search(r"://(?:[^/]*|[^/:]*:[^@]*)@", location):
+        raise BFDetError("a location must hold no credentials; give them in the environment")
+    return location.rstrip("/") if "://" in location else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111
 
 
 def _model_source(name: str) -> str:
-    return absolute(name) if name.startswith(("/", ".", "~")) or os.path.isdir(name) else name  # noqa: PTH112
+    return absolute(name) if name.startswith(("/", ".", "~")) or "://" in name or os.path.isdir(name) else name  # noqa: PTH112
 
 
 def _endpoint(url: str) -> str:
@@ -75,14 +78,12 @@ class DataConfig(Section):
     novel: Names = []
     """Classes that are scored apart. Their boxes and names never reach labelling or training."""
     known: Names | None = None
-    """The known names when there are no annotations; a built-in list of everyday names if unset."""
+    """The known names when there are no annotated boxes; a built-in list of everyday names if unset."""
     max_unreadable: Share = 0.1
     """The share of images that may be skipped as unreadable before the run stops. One is always allowed."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.known is not None and self.annotations:
-            raise ValueError("set known or annotations, not both: the annotations give the known names")
         if self.known == []:
             raise ValueError("known is empty; leave it unset for the built-in names")
         if self.val_images and not self.val_annotations:
@@ -174,8 +175,8 @@ class LabelConfig(Section):
     """Scenes kept for each region, of those that pass alpha. If unset: 2, or more in a folder of 20 photos or fewer."""
     max_prompts: Count | None = None
     """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 48, or all for `pool=region`."""
-    min_name_score: Share = 0.35
-    """A discovered name stays in the pool only if some box scores this much for it."""
+    min_name_score: Share | None = None
+    """A discovered name needs a box with this score. If unset: from 0.21 for one photo to 0.35 for 630 or more."""
     merge_ratio: Positive = 0.7
     """A discovered name merges into a commoner one that earns this share of its score on its own boxes."""
 
@@ -198,7 +199,7 @@ class TrainConfig(Section):
     epochs: Positive = 6
     """Passes over the photos, when `train.steps` is unset."""
     workers: Count = 1
-    """Ray Train workers. Each takes a GPU if there are any."""
+    """Ray Train workers. Each takes a GPU if there are any, and there are never more than GPUs."""
     batch_size: Count = 8
     """Images in a step, over all workers."""
     scope: Literal["heads", "all"] = "heads"
@@ -208,7 +209,7 @@ class TrainConfig(Section):
     backbone_rate: Positive = 2e-6
     """The same for the image tower, with `train.scope=all`."""
     bfdet_weight: Annotated[float, Field(ge=0)] = 1.0
-    """The weight of L_BFDet (Eq. 15). 0 is the control run, which sees no pseudo-label."""
+    """The weight of L_BFDet (Eq. 15) and of every other loss on pseudo-labels. 0 is the control, which sees none."""
     tau: Positive = 0.02
     """The temperature of L_BFDet (Eq. 14)."""
     augment: Literal["none", "flip", "jitter"] = "none"

@@ -27,10 +27,18 @@ if TYPE_CHECKING:
     from bfdet_ray.llm.client import NameClient
 
 MODEL_FILE = f"model/{CARD}"
+METRICS_FILE = "metrics.json"
+REPORT_FILE = "report.html"
 
 
 def _pick(section: BaseModel, names: str) -> Row:
     return {name: getattr(section, name) for name in names.split()}
+
+
+def _locations(index: Stage) -> dict[int, str]:
+    shards = range(len(index.summary["shard_sizes"]))
+    records = (record for shard in shards for record in index.rows(shard, ["image_id", "file_name"]))
+    return {record["image_id"]: f"{index.summary['images']}/{record['file_name']}" for record in records}
 
 
 class Stages:
@@ -40,7 +48,7 @@ class Stages:
     def check(self) -> None:
         """All that can be refused before a model loads."""
         check_locations(self.config)
-        check_classes(self.config, self.index.summary, self.val_index.summary if self.val_index else None)
+        check_classes(self.config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
 
     @cached_property
     def index(self) -> Stage:
@@ -150,7 +158,9 @@ class Stages:
     def labels(self) -> Stage:
         def build(_: str) -> Row:
             location = f"{self.run.folder}/{export.FILE}"
-            return export.export_labels(self.config, self.index, self.matches, self.known, location)
+            summary = export.export_labels(self.config, self.index, self.matches, self.known, location)
+            self._withdraw(REPORT_FILE)
+            return summary
 
         return self.run.stage("labels", [self.matches, self.config.label.min_score], build, export.FILE)
 
@@ -158,11 +168,15 @@ class Stages:
     def model(self) -> Stage:
         def build(folder: str) -> Row:
             from bfdet_ray.training.loop import Job, train_detector
+            from bfdet_ray.training.samples import TrainingPhotos
 
+            photos = TrainingPhotos(self.index, self.matches, frozenset(self._held_back))
             found, cache = list(self.labels.summary["counts"]), self._features(self.index)
             key = storage.fingerprint(self.labels.key, self._training)
-            job = Job(self.config, self.index, self.matches, self.known, found, self.weights, cache, key, folder)
-            return train_detector(self.run, job)
+            job = Job(self.config, photos, self.known, found, self.weights, cache, key, folder)
+            summary = train_detector(self.run, job)
+            self._withdraw(REPORT_FILE, METRICS_FILE)
+            return summary
 
         return self.run.stage("model", [self.labels, self._training], build, MODEL_FILE)
 
@@ -192,30 +206,51 @@ class Stages:
 
             scores = self.run.stage("scores", [predictions], build).summary
         metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
-        storage.write_json(f"{self.run.folder}/metrics.json", metrics)
+        metrics["trained_on_validation"] = bool(self._in_validation) and not self._held_back
+        storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
         return metrics
 
     def write_report(self) -> str:
         from bfdet_ray.reporting import page
 
         trained = self.run.finished("model", [self.labels, self._training], MODEL_FILE)
+        readers = (self.index, self.regions, self.val_index, self.predictions if trained else None)
         gated = (*(self.discovery or ()), self.vocabulary, self.labels)
         facts = {
             "labels": self.labels.summary,
             "metrics": self.metrics if trained else None,
             "gates": [gate for stage in gated for gate in stage.summary["gates"]],
             "merged": self.vocabulary.summary["merged"],
-            "skipped": self.index.summary["skipped"] + self.regions.summary["skipped"],
+            "skipped": [line for stage in readers if stage for line in stage.summary["skipped"]],
         }
-        location = f"{self.run.folder}/{page.FILE}"
+        location = f"{self.run.folder}/{REPORT_FILE}"
         page.write_report(self.config, self.index, self.matches, facts, location)
         return location
+
+    def _withdraw(self, *names: str) -> None:
+        """Remove published files that describe a result which has just been replaced."""
+        for name in names:
+            storage.delete(f"{self.run.folder}/{name}")
+
+    @cached_property
+    def _in_validation(self) -> list[int]:
+        """The ids of the photos to label that are validation photos too."""
+        if not self.val_index:
+            return []
+        validated = set(_locations(self.val_index).values())
+        return [image for image, location in _locations(self.index).items() if location in validated]
+
+    @property
+    def _held_back(self) -> list[int]:
+        """Validation photos are labelled but not trained on, unless there are no others."""
+        everything = len(self._in_validation) >= sum(self.regions.summary["shard_sizes"])
+        return [] if everything else self._in_validation
 
     @property
     def _training(self) -> Row:
         """The settings that change the trained weights."""
         neutral = {"workers", "checkpoint_every", "cache_gb"}
-        return {"seed": self.config.seed, **self.config.train.model_dump(exclude=neutral)}
+        return {"seed": self.config.seed, "held_back": self._held_back, **self.config.train.model_dump(exclude=neutral)}
 
     @property
     def _backbone(self) -> list[str]:

@@ -14,4 +14,4 @@ applications:
     deployments:
       - name: ChatService
         ray_actor_options:
-          num_cpus: 2
+          num_cpus: 0  # A job on the same node asks for all its CPUs, and would wait for ever.

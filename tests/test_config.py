@@ -74,7 +74,6 @@ def test_a_vocabulary_turns_discovery_off_unless_it_is_asked_for(load):
         ("data.images=", r"data\.images"),
         ("data.novel=[a,", r"data\.novel is not valid YAML"),
         ("data.known=Crème", "crème cannot be both known and novel"),
-        ("data.known=a data.annotations=b.json", "not both"),
         ("data.val_images=val", "needs val_annotations"),
         ("label.vocabulary=,", "vocabulary is empty"),
         ("label.discover=false", "needs a vocabulary"),

@@ -59,6 +59,12 @@ def test_metrics_are_written(run):
     assert set(metrics["class_ap50"]) == {"person", "cat", "cup", "spoon"}
 
 
+def test_validation_photos_are_labelled_but_not_trained_on(run):
+    metrics = json.loads((Path(run.report).parent / "metrics.json").read_text())
+    assert {7, 8, 9} <= {each["image_id"] for each in COCO(run.labels).anns.values() if "score" in each}
+    assert (metrics["steps"], metrics["trained_on_validation"]) == (2, False)  # Six epochs of two photos.
+
+
 def test_the_report_keeps_text_as_text(run):
     page = Path(run.report).read_text()
     assert "&lt;script&gt;café #1.png" in page and "&lt;b&gt;flag" in page and "cut.jpg" in page

@@ -83,7 +83,8 @@ class OwlDetector(Detector):
     def propose(self, features: Tensor, sizes: Sequence[Size]) -> list[Proposals]:
         tokens = features.to(self.device).float()
         vectors, scale, bias = self._classify(tokens)
-        objectness = ((vectors @ self._anything.T).amax(-1) * scale + bias).sigmoid()
+        # Halved, because even a clear object scores near zero for such vague words.
+        objectness = (((vectors @ self._anything.T).amax(-1) * scale + bias) / 2).sigmoid()
         corners = self._locate(tokens, self.model.box_bias)
         proposals = []
         for index, size in enumerate(sizes):

@@ -87,11 +87,9 @@ class RegionWorker:
         """The photo's row, and a masked and a whole crop for each of its regions."""
         label = self.config.label
         probabilities = known_probabilities(proposals.logits(self.known_vectors), self.detector.background_logit)
-        best, classes = probabilities.max(1)
         row = pack_proposals(proposals) | {
             "image_id": record["image_id"],
-            "known_classes": classes.tolist(),
-            "known_probabilities": best.tolist(),
+            "known_probabilities": probabilities.amax(1).tolist(),
             "regions": [],
         }
         crops = []

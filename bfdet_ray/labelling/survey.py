@@ -29,10 +29,10 @@ class Survey:
     annotated: np.ndarray  # [N, N] the sum of its own scores where the box is annotated as j
 
 
-def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool) -> Survey:
+def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool, least: float) -> Survey:
     count = len(pool.names)
     total = Survey(np.zeros(count), np.zeros((count, count)), np.zeros((count, count)))
-    work = partial(_survey_shard, run.config.label, index, regions, pool)
+    work = partial(_survey_shard, run.config.label, index, regions, pool, min(CLAIM_SCORE, least))
     for columns, part in map_shards(run, "survey names", regions, work):
         total.best[columns] = np.maximum(total.best[columns], part.best)
         total.earned[columns] += part.earned
@@ -41,7 +41,7 @@ def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool) -> Survey:
 
 
 def _survey_shard(
-    label: LabelConfig, index: Stage, regions: Stage, pool: Pool, shard: int
+    label: LabelConfig, index: Stage, regions: Stage, pool: Pool, floor: float, shard: int
 ) -> tuple[np.ndarray, Survey]:
     """The names that claim a box in this shard, with their rows."""
     records, nothing = index.by_image(shard, ["boxes", "names"]), torch.zeros(0, len(pool.names))
@@ -57,7 +57,7 @@ def _survey_shard(
         found.append(scores)
         marked.append(marks)
     scores, marks = torch.cat(found), torch.cat(marked)
-    claims = (scores > min(CLAIM_SCORE, label.min_name_score)) & (scores >= CLAIM_SHARE * scores.amax(1, keepdim=True))
+    claims = (scores > floor) & (scores >= CLAIM_SHARE * scores.amax(1, keepdim=True))
     rows, columns = claims.any(1), claims.any(0).nonzero()[:, 0]
     scores, marks, claims = scores[rows], marks[rows], claims[rows][:, columns].float().T
     own = claims * scores[:, columns].T

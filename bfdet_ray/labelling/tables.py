@@ -20,8 +20,7 @@ REGIONS = pa.schema(
         "scale": FLOATS,
         "bias": FLOATS,
         "objectness": FLOATS,
-        # Each proposal's best known class, as a position among the known names, and its probability (Eq. 6).
-        "known_classes": pa.list_(pa.int32()),
+        # The probability of each proposal's best known class (Eq. 6).
         "known_probabilities": FLOATS,
         # CLIP's vector for each proposal, with `label.matcher=clip`.
         "crop_vectors": VECTORS,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from functools import partial
 
@@ -37,6 +38,8 @@ def build_vocabulary(
     folder: str,
 ) -> Row:
     label = run.config.label
+    if (least := label.min_name_score) is None:  # Among more photos, a wrong name finds a better box by chance.
+        least = round(min(0.35, 0.21 + 0.05 * math.log10(sum(regions.summary["shard_sizes"]))), 2)
     roles = fixed_roles(run.config, known)
     fixed, mentions = len(roles), objects.summary["mentions"] if objects else {}
     totals = rank_names(mentions)
@@ -44,18 +47,19 @@ def build_vocabulary(
     pool = on_worker(run, "embed names", partial(_embed, run.config, weights, clip, roles))
     gates = []
     if objects:
-        survey = survey_names(run, index, regions, pool)
+        survey = survey_names(run, index, regions, pool, least)
         lone = np.array([totals.get(name, 0) == 1 for name in pool.names])
-        needed = label.min_name_score * np.where(lone, LONE_FACTOR, 1)
+        needed = least * np.where(lone, LONE_FACTOR, 1)
         annotated = len(known) if index.summary["annotated"] else 0
         kept, merged = choose_names(survey, fixed, annotated, needed, label.merge_ratio)
         pool = pool.only(kept, {pool.names[name]: pool.names[target] for name, target in merged.items()})
         counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed
-        for step, gate in enumerate(("min_name_score", "merge_ratio")):
+        for step, (gate, value) in enumerate([("min_name_score", least), ("merge_ratio", label.merge_ratio)]):
             gates.append({"gate": f"name ({gate})", "tried": counts[step], "passed": counts[step + 1]})
             if not counts[step + 1] and not label.vocabulary:
-                setting = f"label.{gate}={getattr(label, gate)}"
-                raise BFDetError(f"no labels: none of {counts[step]} new names passed the name gate, {setting}")
+                raise BFDetError(
+                    f"no labels: none of {counts[step]} new names passed the name gate, label.{gate}={value}"
+                )
     pool.write(folder)
     return {"discovered": pool.names[fixed:], "merged": pool.merged, "gates": gates}
 

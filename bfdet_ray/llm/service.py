@@ -114,6 +114,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
 def deployed(config: LlmConfig, files: ModelFiles, capacity: Capacity) -> Iterator[str]:
     """The base URL of a service that lasts for the block, after which its CPUs or GPU are free again."""
     name = f"bfdet-llm-{uuid.uuid4().hex[:8]}"
+    serve.context._disconnect()  # It would keep a client of an earlier cluster, whose job had the same id.
     running = serve.context._get_global_client(raise_if_no_controller_running=False) is not None
     if not running:
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": _free_port()})

@@ -17,7 +17,6 @@ from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 
-FILE = "report.html"
 MOST_PHOTOS = 120
 MOST_SHARDS = 200
 THUMBNAIL = 520

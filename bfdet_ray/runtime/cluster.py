@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +54,22 @@ def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
         if ray.is_initialized():
             yield _capacity(config)
             return
-        with _private_cluster(min_cpus) if address == "local" else _remote_cluster(address):
+        with ExitStack() as joined:
+            with own_signal_handlers():
+                joined.enter_context(_private_cluster(min_cpus) if address == "local" else _remote_cluster(address))
             yield _capacity(config)
+
+
+@contextmanager
+def own_signal_handlers() -> Iterator[None]:
+    """Put back the handlers that Ray replaces for good."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def _capacity(config: ClusterConfig) -> Capacity:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 
 
 def best_device() -> torch.device:
-    """Ray shows a worker only the GPUs that it was given."""
+    """A GPU if there is one. Ray does not hide them from a worker that was given none, so that is checked here."""
+    ray = sys.modules.get("ray")
+    in_worker = ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    if ray and in_worker and not ray.get_gpu_ids():
+        return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 

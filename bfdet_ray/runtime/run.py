@@ -21,6 +21,8 @@ from bfdet_ray.runtime.cluster import Capacity, connect
 from bfdet_ray.runtime.storage import Row
 
 MARKER = "_DONE.json"
+# Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
+REVISION = 1
 OWNED = ("config.yaml", "labels", "model", "metrics.json", "report.html", "checkpoints", "stages", "cache", "logs")
 
 
@@ -106,5 +108,5 @@ class Run:
         return Stage(key, folder, done["summary"]) if done["key"] == key else None
 
     def _place(self, name: str, inputs: list[object], publishes: str) -> tuple[str, str]:
-        key = storage.fingerprint(name, [part.key if isinstance(part, Stage) else part for part in inputs])
+        key = storage.fingerprint(name, REVISION, [part.key if isinstance(part, Stage) else part for part in inputs])
         return key, f"{self.folder}/{publishes.rpartition('/')[0] or f'stages/{name}-{key}'}"

@@ -66,10 +66,10 @@ def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Result]
 
 
 def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
-    """`work()` on a worker with a node's CPUs, so that the driver loads no model."""
+    """`work()` on a worker, so that the driver loads no model."""
     threads = run.cluster.cpus_per_node
     with _worker_errors(title):
-        return ray.get(ray.remote(_run_once).options(num_cpus=threads).remote(work, threads))
+        return ray.get(ray.remote(_run_once).remote(work, threads))
 
 
 def _cpu_pool(run: Run, shards: int) -> tuple[int, int]:

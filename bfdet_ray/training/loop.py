@@ -21,11 +21,12 @@ from bfdet_ray.detectors import load_detector
 from bfdet_ray.detectors.features import FeatureCache
 from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.cluster import own_signal_handlers
 from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.model_folder import publish_model
-from bfdet_ray.runtime.run import Run, Stage
+from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
-from bfdet_ray.training.samples import Samples
+from bfdet_ray.training.samples import Samples, TrainingPhotos
 from bfdet_ray.training.step import Learner, Sample
 
 CHECKPOINTS_KEPT = 2
@@ -38,8 +39,7 @@ PROGRESS_SECONDS = 1.0
 @dataclass(frozen=True)
 class Job:
     config: Config
-    index: Stage
-    matches: Stage
+    photos: TrainingPhotos
     known: list[str]
     found: list[str]
     weights: ModelFiles
@@ -49,7 +49,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        train, photos = self.config.train, sum(self.matches.summary["shard_sizes"])
+        train, photos = self.config.train, sum(self.photos.shard_sizes)
         return math.ceil(train.epochs * photos / train.batch_size) if train.steps is None else train.steps
 
     @property
@@ -64,10 +64,9 @@ class Job:
 
 def train_detector(run: Run, job: Job) -> Row:
     """Train, from the last checkpoint of the same inputs if there is one, and write the model to `job.folder`."""
-    capacity, workers = run.cluster, run.config.train.workers
-    devices, kind = (capacity.gpus, "GPUs") if capacity.gpus else (capacity.cpus, "CPUs")
-    if workers > devices:
-        raise BFDetError(f"train.workers={workers} needs {workers} {kind}, and the cluster has {devices}")
+    capacity, asked = run.cluster, run.config.train.workers
+    if (workers := min(asked, capacity.gpus or capacity.cpus)) < asked:
+        console.say(f"training on {workers} workers, as the cluster has no room for {asked}; the batch is the same")
     threads = capacity.threads_each(workers)
     filesystem, path = storage.resolve(f"{run.folder}/checkpoints")
     trainer = TorchTrainer(
@@ -83,9 +82,11 @@ def train_detector(run: Run, job: Job) -> Row:
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=CHECKPOINTS_KEPT),
         ),
     )
-    with _progress_bar(job):
+    with _progress_bar(job), own_signal_handlers():
         try:
             trainer.fit()
+        except SystemExit:  # Ray Train answers Ctrl-C by exiting as if all were well.
+            raise KeyboardInterrupt from None
         except ray.train.TrainingFailedError as error:
             raise BFDetError(f"training failed: {last_line(error)}") from error
     return {"steps": job.steps, "losses": storage.read_json(job.progress_file)["losses"]}
@@ -98,8 +99,8 @@ def _work(arguments: Row) -> None:
     torch.set_num_threads(arguments["threads"])
     detector = load_detector(config.detector.kind, job.weights.folder, config.precision)
     names, known = job.known + job.learned, len(job.known)
-    samples = Samples(config, job.index, job.matches, names, known, detector, job.cache)
-    learner = Learner(detector, names, known, bool(job.index.summary["annotated"]), config.train, job.steps)
+    samples = Samples(config, job.photos, names, known, detector, job.cache)
+    learner = Learner(detector, names, known, bool(job.photos.index.summary["annotated"]), config.train, job.steps)
     start, history = _resume(learner)
 
     def share(step: int) -> list[Sample]:

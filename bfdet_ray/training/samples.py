@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -22,6 +23,23 @@ from bfdet_ray.training.step import Sample
 
 # Photos are shuffled within this many shuffled shards, so a worker holds only their tables.
 WINDOW = 32
+
+
+@dataclass(frozen=True)
+class TrainingPhotos:
+    """The labelled photos, less the ids that are `held_back` for validation."""
+
+    index: Stage
+    matches: Stage
+    held_back: frozenset[int]
+
+    def rows(self, shard: int, columns: list[str] | None = None) -> list[Row]:
+        return [row for row in self.matches.rows(shard, columns) if row["image_id"] not in self.held_back]
+
+    @cached_property
+    def shard_sizes(self) -> list[int]:
+        sizes = self.matches.summary["shard_sizes"]
+        return [len(self.rows(shard, ["image_id"])) for shard in range(len(sizes))] if self.held_back else sizes
 
 
 def epoch_order(shard_sizes: list[int], seed: int, epoch: int) -> np.ndarray:
@@ -54,17 +72,16 @@ class Samples:
     def __init__(
         self,
         config: Config,
-        index: Stage,
-        matches: Stage,
+        source: TrainingPhotos,
         names: list[str],
         known: int,
         detector: Detector,
         cache: FeatureCache | None,
     ) -> None:
-        self.config, self.index, self.matches, self.known, self.detector = config, index, matches, known, detector
+        self.config, self.source, self.index, self.known, self.detector = config, source, source.index, known, detector
         self.columns = {name_key(name): column for column, name in enumerate(names)}
         self.cache = None if config.train.augment == "jitter" else cache
-        self.sizes = matches.summary["shard_sizes"]
+        self.sizes = source.shard_sizes
         self.photos = sum(self.sizes)
         self._order = lru_cache(2)(lambda epoch: epoch_order(self.sizes, config.seed, epoch))
         self._shard = lru_cache(2 * WINDOW)(self._read_shard)
@@ -87,7 +104,7 @@ class Samples:
         columns = ["file_name", "stamp", "position", "width", "height", "boxes", "names", "crowds"]
         records, annotated = self.index.by_image(shard, columns), bool(self.index.summary["annotated"])
         rows = []
-        for row in self.matches.rows(shard):
+        for row in self.source.rows(shard):
             record = records[row["image_id"]]
             boxes = zip(record["boxes"], record["names"], strict=True)
             known, pseudo = [{"box": box, "class": self.columns[name_key(name)]} for box, name in boxes], []

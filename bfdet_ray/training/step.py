@@ -49,7 +49,8 @@ class Objective(nn.Module):
         sums, regions, labels = self.detector.losses(features, targets, names, self.known, self.regress)
         counts = self.names.new_tensor([sum(len(target.boxes) for target in targets), len(labels)])
         boxes, pseudo_boxes = _mean_over_workers(counts).clamp(min=1 / _workers()).tolist()
-        own = {name: loss / (boxes + pseudo_boxes * (name == PSEUDO_LOSS)) for name, loss in sums.items()}
+        weights = {PSEUDO_LOSS: self.config.bfdet_weight / (boxes + pseudo_boxes)}
+        own = {name: loss * weights.get(name, 1 / boxes) for name, loss in sums.items()}
         bfdet = bfdet_loss(regions, names, labels, self.config.tau, pseudo_boxes)
         return {"total": total_loss(own, bfdet, self.config.bfdet_weight), "bfdet": bfdet, **own}
 

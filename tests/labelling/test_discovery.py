@@ -63,7 +63,7 @@ def test_a_name_from_another_image_says_so_and_the_papers_pool_leaves_it_out(lab
     assert {each["evidence"]["name_from"] for _, each in by_region} == {"this region"}
 
 
-@pytest.mark.parametrize("gate", ["alpha=0.995", "beta=0.995", "omega=0.9999"])
+@pytest.mark.parametrize("gate", ["alpha=0.995", "beta=0.86", "omega=0.9999"])
 def test_each_gate_changes_the_labels(label, llm, monkeypatch, gate):
     by_scene = {"In cafe": "cup, saucer", "In space station": "flag"}
 

@@ -37,7 +37,6 @@ def test_lists_in_any_form(reply):
         "None",
         "<think>oven, pan",
         "42, x, <b>oven</b>, ../oven, " + "x" * (MAX_LENGTH + 1),
-        "1. Kitchen: cooking area\n2. Garden: green area",
     ],
 )
 def test_anything_doubtful_is_dropped(reply):
@@ -66,3 +65,7 @@ def test_any_reply_gives_short_clean_names_that_survive_being_stored(reply, most
         assert name == name_key(name) and len(name) <= MAX_LENGTH and len(name.split()) <= MAX_WORDS
         assert set(name).isdisjoint("0123456789<>{}/,:\n")
     assert parse_names(", ".join(names), most) == names
+
+
+def test_a_description_after_a_listed_name_is_not_a_name():
+    assert parse_names("1. Cup: a thing, for drinks\n2. Plate: flat", 5) == ["cup", "plate"]

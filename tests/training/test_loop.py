@@ -63,8 +63,10 @@ def test_training_resumes_from_its_checkpoint(train, finished, output):
 
 
 def test_the_control_sees_no_pseudo_label(train, output):
+    (output / "metrics.json").write_text("{}")
     losses, _ = train(output, "train.bfdet_weight=0", "train.scope=all", "train.augment=jitter", "train.workers=2")
     assert [each["bfdet"] for each in losses] == [0] * 4
+    assert not (output / "metrics.json").exists()  # It described another model.
     assert bfdet_ray.load(output).classes == ["person", "spoon"]
 
 

@@ -176,7 +176,7 @@ class LabelConfig(Section):
     max_prompts: Count | None = None
     """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 48, or all for `pool=region`."""
     min_name_score: Share | None = None
-    """A discovered name needs a box with this score. If unset: from 0.21 for one photo to 0.35 for 630 or more."""
+    """A discovered name needs a box with this score. If unset: from 0.27 for one photo to 0.35 for 320 or more."""
     merge_ratio: Positive = 0.7
     """A discovered name merges into a commoner one that earns this share of its score on its own boxes."""
 

@@ -39,7 +39,7 @@ def build_vocabulary(
 ) -> Row:
     label = run.config.label
     if (least := label.min_name_score) is None:  # Among more photos, a wrong name finds a better box by chance.
-        least = round(min(0.35, 0.21 + 0.05 * math.log10(sum(regions.summary["shard_sizes"]))), 2)
+        least = round(min(0.35, 0.27 + 0.03 * math.log10(sum(regions.summary["shard_sizes"]))), 2)
     roles = fixed_roles(run.config, known)
     fixed, mentions = len(roles), objects.summary["mentions"] if objects else {}
     totals = rank_names(mentions)

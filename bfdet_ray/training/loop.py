@@ -6,6 +6,7 @@ import math
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.model_folder import publish_model
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
+from bfdet_ray.training.rendezvous import FileRendezvous
 from bfdet_ray.training.samples import Samples, TrainingPhotos
 from bfdet_ray.training.step import Learner, Sample
 
@@ -72,6 +74,7 @@ def train_detector(run: Run, job: Job) -> Row:
     trainer = TorchTrainer(
         _work,
         train_loop_config={"job": job, "threads": threads},
+        torch_config=_rendezvous(bool(capacity.gpus)),
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers, use_gpu=bool(capacity.gpus), resources_per_worker={"CPU": threads}
         ),
@@ -90,6 +93,13 @@ def train_detector(run: Run, job: Job) -> Row:
         except ray.train.TrainingFailedError as error:
             raise BFDetError(f"training failed: {last_line(error)}") from error
     return {"steps": job.steps, "losses": storage.read_json(job.progress_file)["losses"]}
+
+
+def _rendezvous(gpus: bool) -> FileRendezvous | None:
+    if ray.util.get_node_ip_address() != "127.0.0.1":
+        return None
+    file = f"{tempfile.gettempdir()}/bfdet-rendezvous-{uuid.uuid4().hex}"
+    return FileRendezvous(backend="nccl" if gpus else "gloo", init_method=f"file://{file}")
 
 
 def _work(arguments: Row) -> None:

@@ -28,7 +28,7 @@ from bfdet_ray.errors import BFDetError, describe, one_line
 
 MAX_NAMES = 25_000
 NULLS = ("null", "Null", "NULL", "~")
-DEFAULT_MIN_SCORE = 0.13
+DEFAULT_MIN_SCORE = 0.17
 
 
 def absolute(location: str) -> str:

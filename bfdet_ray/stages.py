@@ -138,7 +138,7 @@ class Stages:
             from bfdet_ray.labelling.vocabulary import build_vocabulary
 
             return build_vocabulary(
-                self.run, self.index, self.regions, objects, self.known, self.weights, self.clip, folder
+                self.run, self.index, self.regions, self.discovery, self.known, self.weights, self.clip, folder
             )
 
         return self.run.stage("vocabulary", inputs, build)

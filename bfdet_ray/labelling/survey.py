@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torchvision.ops import box_iou
+from torchvision.ops import box_area, box_iou
 
 from bfdet_ray.config import LabelConfig
 from bfdet_ray.detectors.protocol import NMS_IOU
@@ -18,6 +18,7 @@ from bfdet_ray.runtime.shards import map_shards
 
 # A name claims a box if it scores this much there, and this share of the best name's score.
 CLAIM_SCORE, CLAIM_SHARE = 0.15, 0.8
+WHOLE_PHOTO = 0.8
 
 
 @dataclass
@@ -25,16 +26,18 @@ class Survey:
     """One row for each name i, over the boxes that it claims."""
 
     best: np.ndarray  # [N] its best score
+    whole: np.ndarray  # [N] the sum of its scores on boxes that are nearly the whole photo
     earned: np.ndarray  # [N, N] the sum of name j's scores
     annotated: np.ndarray  # [N, N] the sum of its own scores where the box is annotated as j
 
 
 def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool, least: float) -> Survey:
     count = len(pool.names)
-    total = Survey(np.zeros(count), np.zeros((count, count)), np.zeros((count, count)))
+    total = Survey(np.zeros(count), np.zeros(count), np.zeros((count, count)), np.zeros((count, count)))
     work = partial(_survey_shard, run.config.label, index, regions, pool, min(CLAIM_SCORE, least))
     for columns, part in map_shards(run, "survey names", regions, work):
         total.best[columns] = np.maximum(total.best[columns], part.best)
+        total.whole[columns] += part.whole
         total.earned[columns] += part.earned
         total.annotated[columns] += part.annotated
     return total
@@ -44,8 +47,8 @@ def _survey_shard(
     label: LabelConfig, index: Stage, regions: Stage, pool: Pool, floor: float, shard: int
 ) -> tuple[np.ndarray, Survey]:
     """The names that claim a box in this shard, with their rows."""
-    records, nothing = index.by_image(shard, ["boxes", "names"]), torch.zeros(0, len(pool.names))
-    found, marked = [nothing], [nothing]
+    records, nothing = index.by_image(shard, ["boxes", "names", "width", "height"]), torch.zeros(0, len(pool.names))
+    found, marked, filling = [nothing], [nothing], [torch.zeros(0)]
     for photo in regions.rows(shard):
         record = records[photo["image_id"]]
         boxes, _, scores = score_boxes(photo, pool.vectors, label)
@@ -56,9 +59,11 @@ def _survey_shard(
             marks[overlaps > NMS_IOU, classes[overlaps > NMS_IOU]] = 1
         found.append(scores)
         marked.append(marks)
+        filling.append((box_area(boxes) > WHOLE_PHOTO * record["width"] * record["height"]).float())
     scores, marks = torch.cat(found), torch.cat(marked)
     claims = (scores > floor) & (scores >= CLAIM_SHARE * scores.amax(1, keepdim=True))
     rows, columns = claims.any(1), claims.any(0).nonzero()[:, 0]
     scores, marks, claims = scores[rows], marks[rows], claims[rows][:, columns].float().T
     own = claims * scores[:, columns].T
-    return columns.numpy(), Survey(own.numpy().max(1, initial=0), (claims @ scores).numpy(), (own @ marks).numpy())
+    sums = own @ torch.cat(filling)[rows], claims @ scores, own @ marks
+    return columns.numpy(), Survey(own.numpy().max(1, initial=0), *(each.numpy() for each in sums))

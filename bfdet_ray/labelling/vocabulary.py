@@ -31,7 +31,7 @@ def build_vocabulary(
     run: Run,
     index: Stage,
     regions: Stage,
-    objects: Stage | None,
+    discovery: tuple[Stage, Stage] | None,
     known: list[str],
     weights: ModelFiles,
     clip: ModelFiles | None,
@@ -41,17 +41,23 @@ def build_vocabulary(
     if (least := label.min_name_score) is None:  # Among more photos, a wrong name finds a better box by chance.
         least = round(min(0.35, 0.27 + 0.03 * math.log10(sum(regions.summary["shard_sizes"]))), 2)
     roles = fixed_roles(run.config, known)
-    fixed, mentions = len(roles), objects.summary["mentions"] if objects else {}
+    fixed, mentions = len(roles), discovery[1].summary["mentions"] if discovery else {}
     totals = rank_names(mentions)
     roles |= dict.fromkeys(without(totals, roles)[:MOST_CANDIDATES], "discovered")
     pool = on_worker(run, "embed names", partial(_embed, run.config, weights, clip, roles))
     gates = []
-    if objects:
+    if discovery:
         survey = survey_names(run, index, regions, pool, least)
         lone = np.array([totals.get(name, 0) == 1 for name in pool.names])
         needed = least * np.where(lone, LONE_FACTOR, 1)
         annotated = len(known) if index.summary["annotated"] else 0
         kept, merged = choose_names(survey, fixed, annotated, needed, label.merge_ratio)
+        scenes = Counter(scene for _, scene in discovery[0].summary["pairs"])
+        for column in kept[fixed:]:
+            # A place fills the photo, as a close-up does, but the LLM gives it as a scene more than as an object.
+            name, fills = pool.names[column], survey.whole[column] > survey.earned[column, column] / 2
+            if fills and scenes[name] >= totals[name]:
+                pool.roles[column] = "background"
         pool = pool.only(kept, {pool.names[name]: pool.names[target] for name, target in merged.items()})
         counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed
         for step, (gate, value) in enumerate([("min_name_score", least), ("merge_ratio", label.merge_ratio)]):
@@ -61,7 +67,7 @@ def build_vocabulary(
                     f"no labels: none of {counts[step]} new names passed the name gate, label.{gate}={value}"
                 )
     pool.write(folder)
-    return {"discovered": pool.names[fixed:], "merged": pool.merged, "gates": gates}
+    return {"merged": pool.merged, "gates": gates}
 
 
 def fixed_roles(config: Config, known: list[str]) -> dict[str, str]:

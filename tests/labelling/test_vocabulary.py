@@ -12,7 +12,7 @@ def test_names_rank_by_mentions_with_plurals_after_their_singular_and_lone_phras
 
 def test_merging_follows_shared_boxes_and_annotations():
     skis, sky, sofa, couch, snowboard, ski, unseen = range(7)
-    survey = Survey(np.array([1, 1, 0.9, 0.9, 0.9, 0.9, 0.2]), np.eye(7), np.zeros((7, 7)))
+    survey = Survey(np.array([1, 1, 0.9, 0.9, 0.9, 0.9, 0.2]), np.zeros(7), np.eye(7), np.zeros((7, 7)))
     survey.earned[couch, sofa] = survey.earned[sofa, couch] = survey.earned[[snowboard, ski], skis] = 0.9
     survey.annotated[[snowboard, ski], skis] = 0.2, 0.8
     needed = np.full(7, 0.35)

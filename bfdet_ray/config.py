@@ -28,7 +28,7 @@ from bfdet_ray.errors import BFDetError, describe, one_line
 
 MAX_NAMES = 25_000
 NULLS = ("null", "Null", "NULL", "~")
-DEFAULT_MIN_SCORE = 0.17
+DEFAULT_MIN_SCORE = 0.2
 
 
 def absolute(location: str) -> str:
@@ -143,8 +143,8 @@ class LabelConfig(Section):
     """Where a box's candidate names come from: all the photos, or only the regions that hold it (the paper)."""
     matcher: Literal["detector", "clip"] = "detector"
     """Whose vectors match boxes to names: the detector's own, or CLIP's of each crop (the paper)."""
-    min_score: Share = DEFAULT_MIN_SCORE
-    """The cut for the labels written out and trained on; 0 writes every scored candidate."""
+    min_score: Share = Field(default_factory=lambda given: 0.17 if given.get("vocabulary") else DEFAULT_MIN_SCORE)
+    """The cut for the labels written out and trained on: 0.2, or 0.17 for given names. 0 writes every candidate."""
     gamma: Annotated[float, Field(ge=1)] = 2.0
     """How much a known object's box grows into its region (Eq. 4)."""
     theta: Share = 0.6

@@ -14,7 +14,10 @@ matter. Equation numbers are the paper's; see [the method](method.md).
 | Key | Default | Meaning |
 |---|---|---|""")
 for key, field in settings():
-    default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+    if field.is_required() or field.default_factory:
+        default = "required" if field.is_required() else "by mode"
+    else:
+        default = f"`{json.dumps(field.default).strip(chr(34))}`"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
     print(f"| `{key}` | {default} | {field.description}{listed} |")

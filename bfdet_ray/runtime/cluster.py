@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import signal
 import tempfile
 from collections.abc import Iterator
@@ -104,7 +105,7 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # Read on import, which the caller may have done already.
     earlier = set(psutil.Process().children(recursive=True))
-    with _home_that_stops_cloud_probes() as home:
+    with _home_that_stops_cloud_probes() as home, _new_token():
         try:
             with _environment({"HOME": home}):
                 ray.init(address="local", num_cpus=max(int(utils.get_num_cpus()), min_cpus), include_dashboard=False)
@@ -117,6 +118,20 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(started, timeout=1)
+
+
+@contextmanager
+def _new_token() -> Iterator[None]:
+    """Ray would write its token once for each process, to a home that the next cluster does not have."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    forget = AuthenticationTokenLoader.instance().reset_cache
+    with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        forget()
+        try:
+            yield
+        finally:
+            forget()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from bfdet_ray.evaluation.metrics import class_ap50
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
-SEEDS = (0, 1)
+SEEDS = (0, 1, 2)
 RESAMPLES = 100
 
 

@@ -123,7 +123,7 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
 @contextmanager
 def _new_token() -> Iterator[None]:
     """Ray would write its token once for each process, to a home that the next cluster does not have."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     forget = AuthenticationTokenLoader.instance().reset_cache
     with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):

@@ -1,6 +1,6 @@
 """Time and label quality on coco-mini, beside the plain OWL-ViT loop. Run it on an idle machine.
 
-    python benchmarks/labelling.py SHARED OUTPUT [--split train|val] [--seed N] [--only ROW ...]
+    python benchmarks/labelling.py SHARED OUTPUT [--split train|val] [--seed N] [--photos N] [--only ROW ...]
 
 SHARED holds data/coco-mini, data/lvis and bin/score_labels.py. Each row is one whole command in an empty run folder.
 Finished rows are kept in OUTPUT, so the benchmark resumes.
@@ -45,11 +45,15 @@ def score(shared: Path, truth: Path, labels: Path) -> dict:
     return {name: scores[f"novel_{name}"] for name in ("ap50", "precision", "recall")}
 
 
-def run_row(row: str, shared: Path, split: str, seed: int, folder: Path) -> dict:
+def run_row(row: str, shared: Path, split: str, seed: int, photos: int | None, folder: Path) -> dict:
     data = shared / "data/coco-mini"
     classes, truth = read(data / "classes.json"), data / {"train": "train_full.json", "val": "val.json"}[split]
     # Every row sees the split's photos and, at most, its known-class boxes.
     dataset = read(truth)
+    dataset["images"] = dataset["images"][:photos]
+    chosen = {each["id"] for each in dataset["images"]}
+    dataset["annotations"] = [each for each in dataset["annotations"] if each["image_id"] in chosen]
+    (truth := folder / "truth.json").write_text(json.dumps(dataset))
     dataset["categories"] = [each for each in dataset["categories"] if each["name"] in classes["known"]]
     known = {each["id"] for each in dataset["categories"]}
     dataset["annotations"] = [each for each in dataset["annotations"] if each["category_id"] in known]
@@ -78,14 +82,17 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--split", choices=("train", "val"), default="train")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--photos", type=int, help="only the first photos of the split")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
     options = parser.parse_args()
     for row in options.only:
-        folder = options.output / f"{options.split}-{row}-{options.seed}"
+        folder = options.output / f"{options.split}-{options.photos or 'all'}-{row}-{options.seed}"
         if not (result := folder / "result.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            result.write_text(json.dumps(run_row(row, options.shared, options.split, options.seed, folder)))
+            result.write_text(
+                json.dumps(run_row(row, options.shared, options.split, options.seed, options.photos, folder))
+            )
         print(folder.name, result.read_text(), flush=True)
 
 

@@ -20,4 +20,4 @@ for key, field in settings():
         default = f"`{json.dumps(field.default).strip(chr(34))}`"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
-    print(f"| `{key}` | {default} | {field.description}{listed} |")
+    print(f"| `{key}` | {default} | {' '.join(field.description.split())}{listed} |")

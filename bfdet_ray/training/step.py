@@ -67,7 +67,7 @@ class Learner:
         groups = [(parameters, share * config.rate) for parameters, share in detector.head_parameters(annotated)]
         groups.append(([self.offsets], NAME_RATE * config.rate))
         if config.scope == "all":
-            groups.append((detector.backbone_parameters(), config.backbone_rate))
+            groups.append((detector.backbone_parameters(), config.backbone_rate or 2e-6))
         self.parameters = [parameter.requires_grad_() for parameters, _ in groups for parameter in parameters]
         self.peak_rates = [rate for _, rate in groups]
         self.optimiser = torch.optim.AdamW([{"params": group} for group, _ in groups], weight_decay=0, fused=True)

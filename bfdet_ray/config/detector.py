@@ -1,0 +1,97 @@
+"""Settings that say which detector to build, and which host goes with which."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bfdet_ray.config.fields import Count, ModelSource, Section
+from bfdet_ray.config.labelling import CLIP_RESNET, CLIP_VIT
+
+OWL = "google/owlvit-base-patch32"
+HOSTS = {
+    "owl": ("base",),
+    "faster_rcnn_c4": ("base", "detic", "vldet", "baron"),
+    "centernet2": ("base", "detic", "vldet"),
+    "mask_rcnn_fpn": ("base", "vild", "baron"),
+    "clip_c4": ("base", "regionclip"),
+}
+IMAGENET_WEIGHTS = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.tv_in1k",
+    "swin_t": "timm/swin_tiny_patch4_window7_224.ms_in1k",
+    "swin_b": "timm/swin_base_patch4_window7_224.ms_in22k",
+}
+# The settings that OWL reads. The others describe a detectron2 detector.
+OWL_KEYS = {"kind", "host", "weights", "proposals", "batch_size", "detections"}
+
+
+class DetectorConfig(Section):
+    kind: Literal["owl", "faster_rcnn_c4", "centernet2", "mask_rcnn_fpn", "clip_c4"] = "owl"
+    """The detector family. All but `owl` need detectron2."""
+    host: Literal["base", "vild", "detic", "regionclip", "vldet", "baron"] = "base"
+    """The open-vocabulary method around it."""
+    weights: ModelSource | None = None
+    """A trained base detector: another run's `model/`, a host's released `.pth` file, or for `owl` a Hugging Face name.
+    If unset, `owl` is google/owlvit-base-patch32 and the others are trained as `base` says."""
+    proposals: Count = 128
+    """Boxes kept for each image, before any name is tried."""
+    detections: Count = 100
+    """The most detections in one image."""
+    batch_size: Count | None = None
+    """Images in one forward pass outside training. If unset: 1 on a CPU; on a GPU 32 for `owl`, and 4 for the rest."""
+    variant: Literal["coco", "lvis"] = "coco"
+    """Which benchmark's published constants the host uses. `lvis` brings the federated loss to the sigmoid hosts."""
+    backbone: Literal["resnet18", "resnet50", "swin_t", "swin_b"] = "resnet50"
+    """The backbone. Swin goes with `centernet2`; `clip_c4` is CLIP's ResNet, and this is its proposer's."""
+    backbone_weights: ModelSource | None = None
+    """The timm checkpoint that base training starts from, or `random`; ImageNet weights if unset."""
+    clip: ModelSource | None = None
+    """The open_clip model in whose text space it classifies. If unset: RN50 for `clip_c4` and `vldet`, or ViT-B/32."""
+    proposer: ModelSource | None = None
+    """For `clip_c4`: a released RPN `.pth` file, or a trained C4 detector's folder. If unset, base training makes one."""
+    trust_pickle: bool = False
+    """Whether a `.pth` file that holds more than tensors is opened. That runs any code in it."""
+    masks: bool = False
+    """Whether it has a mask head."""
+    image_size: Annotated[int, Field(ge=64, le=1280)] = 800
+    """An image's shorter side in pixels. The longer one is at most 5/3 of that."""
+    channels: Annotated[int, Field(ge=32, multiple_of=32)] = 256
+    """The width of the pyramid and the heads."""
+    rois: Annotated[int, Field(ge=8)] = 512
+    """Regions sampled from a training image. The numbers of proposals follow it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_kind(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kind, host = given.get("kind", "owl"), given.get("host")
+        defaults: dict[str, Any] = {"weights": OWL}
+        if kind != "owl":
+            defaults = {
+                "variant": "lvis" if kind == "centernet2" else "coco",
+                "masks": kind in ("centernet2", "mask_rcnn_fpn"),
+                "clip": CLIP_RESNET if kind == "clip_c4" or host == "vldet" else CLIP_VIT,
+                "backbone_weights": IMAGENET_WEIGHTS.get(str(given.get("backbone", "resnet50"))),
+            }
+        return defaults | {key: value for key, value in given.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if self.host not in HOSTS[self.kind]:
+            kinds = " or ".join(kind for kind, hosts in HOSTS.items() if self.host in hosts)
+            raise ValueError(f"the host {self.host} does not go with {self.kind}: it needs kind {kinds}")
+        for key, field in type(self).model_fields.items():
+            if self.kind == "owl" and key not in OWL_KEYS and getattr(self, key) != field.default:
+                raise ValueError(f"{key} does not apply to kind owl")
+        if self.backbone.startswith("swin") and self.kind != "centernet2":
+            raise ValueError(f"the backbone {self.backbone} needs kind centernet2")
+        if self.proposer and self.kind != "clip_c4":
+            raise ValueError("only kind clip_c4 has a separate proposer")
+        return self
+
+    @property
+    def on_detectron(self) -> bool:
+        return self.kind != "owl"

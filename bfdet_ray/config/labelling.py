@@ -1,0 +1,101 @@
+"""Settings of the labeller and of the two models that it consults."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bfdet_ray.config.fields import Count, Endpoint, ModelSource, Names, Positive, Section, Share
+
+DEFAULT_MIN_SCORE = 0.2
+CLIP_VIT, CLIP_RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
+
+
+class VlmConfig(Section):
+    model: ModelSource = CLIP_VIT
+    """An open_clip model: a Hugging Face name or a folder."""
+
+
+class LlmConfig(Section):
+    model: ModelSource = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """The chat model to deploy, or to ask for at `llm.url`."""
+    url: Endpoint | None = None
+    """An OpenAI-compatible endpoint that is already running. Its key is read from `BFDET_LLM_API_KEY`."""
+    engine: Literal["transformers"] = "transformers"
+    """What runs a deployed model."""
+    temperature: Annotated[float, Field(gt=0, le=2)] = 0.8
+    """The sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Tokens are drawn from the likeliest ones that make up this share. The rest spell junk."""
+    max_tokens: Count = 48
+    """The longest answer. One that is cut off is discarded."""
+    concurrency: Count = 64
+    """Requests in flight at once."""
+
+    @property
+    def sampling(self) -> list[float]:
+        return [self.temperature, self.top_p, self.max_tokens]
+
+
+class LabelConfig(Section):
+    vocabulary: Names | None = None
+    """Names to look for (guided mode). Unset means discover them."""
+    discover: bool | None = None
+    """Whether the LLM is asked for names; if unset, only when there is no `label.vocabulary`."""
+    scenes: Names = []
+    """Scenes to consider besides the LLM's, for specialist photographs."""
+    pool: Literal["dataset", "region"] = "dataset"
+    """Where a box's candidate names come from: all the photos, or only the regions that hold it (the paper)."""
+    matcher: Literal["detector", "clip"] = "detector"
+    """Whose vectors match boxes to names: the detector's own, or CLIP's of each crop (the paper, and the default
+    on detectron2)."""
+    min_score: Share = Field(default_factory=lambda given: 0.17 if given.get("vocabulary") else DEFAULT_MIN_SCORE)
+    """The cut for the labels written out and trained on: 0.2, 0.17 for given names, or 0.5 on detectron2. 0 writes
+    every candidate."""
+    gamma: Annotated[float, Field(ge=1)] = 2.0
+    """How much a known object's box grows into its region (Eq. 4)."""
+    theta: Share = 0.6
+    """The probability above which a box is a known, context object (Eq. 5)."""
+    alpha: Share = 0.6
+    """The scene gate (Eq. 8)."""
+    beta: Share = 0.5
+    """The object gate (Eq. 9)."""
+    omega: Share = 0.6
+    """The matching gate (Eq. 12)."""
+    n_bg: Count = 5
+    """Scenes asked for in one answer."""
+    n_fr: Count = 5
+    """Objects asked for in one answer."""
+    n_q: Annotated[int, Field(ge=1, le=16)] = 3
+    """Answers sampled for each prompt."""
+    scale: Positive = 100.0
+    """What cosines are multiplied by in Eq. 8, 9 and 11; 1 is the literal reading."""
+    centred: bool = True
+    """Whether Eq. 8 and 9 subtract a neutral sentence's cosine; false is the literal reading."""
+    rivals: bool = True
+    """Whether known names and background words compete in Eq. 11; false is the literal reading."""
+    max_regions: Count = 3
+    """Regions for each image: the whole image, then its largest known objects of distinct classes."""
+    max_context: Count = 1
+    """Known names in one prompt."""
+    max_scenes: Count | None = None
+    """Scenes kept for each region, of those that pass alpha. If unset: 2, or more in a folder of 20 photos or fewer."""
+    max_prompts: Count | None = None
+    """Object prompts, for the commonest scenes. If unset: 4 sqrt(photos) and at least 48, or all for `pool=region`."""
+    min_name_score: Share | None = None
+    """A discovered name needs a box with this score. If unset: from 0.27 for one photo to 0.35 for 320 or more."""
+    merge_ratio: Positive = 0.7
+    """A discovered name merges into a commoner one that earns this share of its score on its own boxes."""
+
+    @property
+    def discovers(self) -> bool:
+        return self.vocabulary is None if self.discover is None else self.discover
+
+    @model_validator(mode="after")
+    def _has_names(self) -> Self:
+        if self.vocabulary == []:
+            raise ValueError("vocabulary is empty; leave it unset to discover names")
+        if not self.vocabulary and not self.discovers:
+            raise ValueError("discover=false needs a vocabulary")
+        return self

@@ -1,0 +1,84 @@
+"""All the settings, with the defaults and the rules that span sections."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bfdet_ray.config.data import DataConfig
+from bfdet_ray.config.detector import DetectorConfig
+from bfdet_ray.config.fields import Location, Section, Text
+from bfdet_ray.config.labelling import LabelConfig, LlmConfig, VlmConfig
+from bfdet_ray.config.training import Schedule, TrainConfig
+
+DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
+    # A detector that has seen only the known classes cannot name the others.
+    "label": {"matcher": "clip", "min_score": 0.5},
+    "base": {"augment": "flip", "group_size": 2, "epochs": 12},
+    "train": {"augment": "flip", "group_size": 2, "scope": "all"},
+}
+HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "baron": ("captions",)}
+HOST_INPUTS |= {"vild": ("teacher_vectors",)}
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A running Ray cluster. If unset: `RAY_ADDRESS`, which a Ray job has, or else a private local cluster."""
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    """GPUs to use; all that the cluster has at the start if unset."""
+
+
+class Config(Section):
+    output: Location = "runs/latest"
+    """The run folder."""
+    stages: Location | None = None
+    """Where intermediate results are kept, the base detector among them; `stages/` in the run folder if unset. Runs that
+    share it do their common work once."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds everything random, the LLM's sampling included."""
+    precision: Literal["mixed", "float32"] = "mixed"
+    """`mixed` runs the networks in bfloat16 on GPUs and CPUs that have it, and in float32 elsewhere."""
+    data: DataConfig
+    detector: DetectorConfig = DetectorConfig()
+    vlm: VlmConfig = VlmConfig()
+    llm: LlmConfig = LlmConfig()
+    label: LabelConfig = LabelConfig()
+    base: Schedule = Schedule()
+    train: TrainConfig = TrainConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_kind(cls, given: Any) -> Any:
+        detector = given.get("detector", {}) if isinstance(given, dict) else {}
+        if (detector.get("kind", "owl") if isinstance(detector, dict) else getattr(detector, "kind", "owl")) == "owl":
+            return given
+        sections = {name: given.get(name, {}) for name in DETECTRON_DEFAULTS}
+        return given | {
+            name: DETECTRON_DEFAULTS[name] | {key: value for key, value in section.items() if value is not None}
+            for name, section in sections.items()
+            if isinstance(section, dict)
+        }
+
+    @model_validator(mode="after")
+    def _has_its_inputs(self) -> Self:
+        host, taken = self.detector.host, HOST_INPUTS.get(self.detector.host, ())
+        given = [key for key in ("captions", "image_labels", "teacher_vectors") if getattr(self.data, key)]
+        if unused := [key for key in given if key not in taken]:
+            raise ValueError(f"the host {host} has no use for data.{unused[0]}")
+        if host in ("detic", "vldet") and not given:
+            raise ValueError(f"the host {host} needs {' or '.join(f'data.{key}' for key in taken)}")
+        if self.detector.on_detectron and not self.data.annotations:
+            raise ValueError(f"{self.detector.kind} needs data.annotations; only owl works without boxes")
+        if not self.detector.on_detectron and self.train.image_size:
+            raise ValueError("train.image_size does not apply to kind owl")
+        return self
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """What every result records about how it was made. Labels from elsewhere may know the novel classes."""
+        if self.train.labels:
+            return {"track": "pretrained", "mode": "imported"}
+        track = "strict" if self.detector.on_detectron else "pretrained"
+        return {"track": track, "mode": "guided" if self.label.vocabulary else "discover"}

@@ -3,7 +3,7 @@ import json
 import pytest
 from PIL import ExifTags, Image
 
-from bfdet_ray.data.index import MOST_NAMED, SHARD_SIZE, Source, build_index, report_skipped
+from bfdet_ray.data.index import MOST_NAMED, SHARD_SIZE, Selection, Source, build_index, report_skipped
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 
@@ -31,9 +31,9 @@ def scan(photos, images=None, annotations=()):
     return Source.scan(str(photos), str(file))
 
 
-def index(source, held_out=(), max_unreadable=0.1):
+def index(source, max_unreadable=0.1, **selection):
     folder = f"{source.images}-index"
-    summary = build_index(source, held_out, max_unreadable, folder)
+    summary = build_index(source, Selection(**selection), max_unreadable, folder)
     shards = [storage.read_rows(f"{folder}/{name}") for name in storage.list_files(folder)]
     assert [len(shard) for shard in shards] == summary["shard_sizes"]
     return summary, [row for shard in shards for row in shard]

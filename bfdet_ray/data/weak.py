@@ -1,0 +1,78 @@
+"""The index of photos that have captions or image labels instead of boxes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Set
+from typing import Literal
+
+import pyarrow as pa
+
+from bfdet_ray.data.coco import parse_captions, parse_image_labels
+from bfdet_ray.data.index import PHOTO_COLUMNS, Source, readable_photos, write_shards
+from bfdet_ray.data.names import clean, name_key, split_names
+from bfdet_ray.data.nouns import NounFinder, derive_nouns, read_nouns
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.storage import Row
+
+SCHEMA = pa.schema({**PHOTO_COLUMNS, "captions": pa.list_(pa.string()), "labels": pa.list_(pa.string())})
+
+
+def build_weak_index(
+    source: Source,
+    kind: Literal["captions", "image_labels"],
+    nouns: str | None,
+    excluded: Set[str],
+    max_unreadable: float,
+    folder: str,
+) -> Row:
+    """Write the shards, leaving out the photos at the `excluded` locations. A caption's labels are its nouns."""
+    location = source.annotations
+    if not location:
+        raise BFDetError(f"data.{kind} is not set")
+    dataset = (parse_captions if kind == "captions" else parse_image_labels)(storage.read_bytes(location), location)
+    images = [image for image in dataset["images"] if f"{source.images}/{source.find(image)}" not in excluded]
+    texts, vocabulary = _captioned(dataset, images, nouns) if kind == "captions" else _labelled(dataset, images)
+    if not texts:
+        raise BFDetError(f"{location} has no {kind.replace('_', ' ')} for any photo outside the validation set")
+    if not any(text["labels"] for text in texts.values()):
+        if nouns:
+            raise BFDetError(f"no caption in {location} has a noun of {nouns}, which must hold one on each line")
+        raise BFDetError(f"no English nouns were found in {location}: list the nouns in data.caption_nouns")
+    photos, skipped = readable_photos(source, [image for image in images if image["id"] in texts], max_unreadable)
+    used = {name for image, _ in photos for name in texts[image["id"]]["labels"]}
+    return {
+        "images": source.images,
+        "shard_sizes": write_shards((photo | texts[image["id"]] for image, photo in photos), SCHEMA, folder),
+        "skipped": skipped,
+        "names": [name for name in vocabulary if name in used],
+    }
+
+
+def _captioned(dataset: Row, images: list[Row], nouns: str | None) -> tuple[dict[int, Row], list[str]]:
+    """The text columns by image id, and the nouns."""
+    ids = {image["id"] for image in images}
+    captions = defaultdict(list)
+    for annotation in dataset["annotations"]:
+        # Half an emoji, left by a tool that cuts text, is valid in JSON but not in Parquet.
+        if annotation["image_id"] in ids and (caption := clean(annotation["caption"].encode(errors="ignore").decode())):
+            captions[annotation["image_id"]].append(caption)
+    vocabulary = read_nouns(nouns) if nouns else derive_nouns([text for texts in captions.values() for text in texts])
+    finder = NounFinder(vocabulary)
+    return {
+        number: {"captions": texts, "labels": list(dict.fromkeys(noun for text in texts for noun in finder.find(text)))}
+        for number, texts in captions.items()
+    }, vocabulary
+
+
+def _labelled(dataset: Row, images: list[Row]) -> tuple[dict[int, Row], list[str]]:
+    """The text columns by image id, and the classes. Classes with one name, such as ImageNet's cranes, are merged."""
+    vocabulary: list[str] = split_names([category["name"] for category in dataset["categories"]])
+    spelling = {name_key(name): name for name in vocabulary}
+    names = {category["id"]: spelling.get(name_key(category["name"])) for category in dataset["categories"]}
+    return {
+        image["id"]: {"captions": [], "labels": list(dict.fromkeys(names[number] for number in numbers))}
+        for image in images
+        if (numbers := image.get("pos_category_ids"))
+    }, vocabulary

@@ -92,8 +92,9 @@ def _categories(classes: dict[int, Row], rare: set[int], train: Row) -> list[Row
 
 def _as_lvis(dataset: Row, classes: dict[int, Row]) -> Row:
     """COCO annotates every class in every photo, so an absent class is a negative. A crowd hides objects."""
-    boxed, crowded = defaultdict(set), defaultdict(set)
-    annotations = []
+    boxed: dict[int, set[int]] = defaultdict(set)
+    crowded: dict[int, set[int]] = defaultdict(set)
+    annotations: list[Row] = []
     for box in dataset["annotations"]:
         category = classes[box["category_id"]]["id"]
         (crowded if box["iscrowd"] else boxed)[box["image_id"]].add(category)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, NotRequired
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 from typing_extensions import TypedDict
 
 from bfdet_ray.data.names import MAX_NAME_LENGTH, name_key
@@ -132,8 +132,11 @@ def annotations_json(annotations: Iterable[Row]) -> str:
 
 
 def _pack(record: Row) -> Row:
-    if "segmentation" in record and "image_id" in record:
-        record["segmentation"] = to_json(record["segmentation"])
+    if "segmentation" in record and "image_id" in record and "bbox" in record:
+        try:
+            record["segmentation"] = to_json(record["segmentation"])  # Several times as fast as json.dumps.
+        except PydanticSerializationError:  # Broken text or deep nesting, which no mask has.
+            record["segmentation"] = b"[]"
     return record
 
 

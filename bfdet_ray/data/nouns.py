@@ -42,7 +42,8 @@ FUNCTION_WORDS |= frozenset(
     re.findall(
         r"\w+",
         """and or but nor so if than then there here it he she they we you i him them me us itself himself herself
-        themselves other others all both not very too be been being do does what how together away like just also""",
+        themselves other others all both not very too be been being do does what how together away like just also
+        someone something""",
     )
 )
 

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
-from bfdet_ray.data.coco import parse_coco, scored_annotation, write_coco
+from bfdet_ray.data.coco import annotations_json, parse_coco, scored_annotation, write_coco
 from bfdet_ray.errors import BFDetError
 
 IMAGE = {"id": 7, "file_name": "été.jpg", "width": 40, "height": 30, "license": 2}
@@ -55,6 +57,21 @@ def test_a_repeated_name_without_boxes_is_allowed():
     assert len(parse(categories=[{**CATEGORY, "id": 0}, CATEGORY])["categories"]) == 2
 
 
+JSON = st.recursive(
+    st.none() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["size", "segmentation", "image_id"]), inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(segmentation=JSON, attributes=JSON)
+def test_packing_loses_nothing(segmentation, attributes):
+    content = text(annotations=[BOX, {**BOX, "segmentation": segmentation, "attributes": attributes}]).encode()
+    packed, plain = (parse_coco(content, "boxes.json", packed)["annotations"] for packed in (True, False))
+    assert json.loads(annotations_json(packed)) == json.loads(json.dumps(plain))
+
+
 BAD_FILES = [
     (b"", "not valid JSON"),
     (text()[:-20], "not valid JSON"),
@@ -68,6 +85,8 @@ BAD_FILES = [
     (text(images=[{**IMAGE, "id": 2**63}]), r"images\.0\.id"),
     (text(images=[IMAGE, {**IMAGE, "file_name": "b.jpg"}]), "image id 7 is used more than once"),
     (text(images=[IMAGE, {**IMAGE, "id": 8}]), "file name 'été.jpg' is used more than once"),
+    (text(images=[{"id": 7, "coco_url": ""}]), "image 7 has neither a file_name nor a coco_url"),
+    (text(images=[{**IMAGE, "neg_category_ids": ["cat"]}]), r"images\.0\.neg_category_ids"),
     (text(categories=[CATEGORY, {"id": 3, "name": "pie"}]), "category id 3 is used more than once"),
     (text(categories=[{"id": 3, "name": " "}]), "category 3 has boxes but no name"),
     (text(annotations=[{**BOX, "id": 1}] * 2), "annotation id 1 is used more than once"),

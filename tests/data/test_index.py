@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from PIL import ExifTags, Image
@@ -8,6 +9,8 @@ from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 
 CATEGORIES = [{"id": 1, "name": "Person"}, {"id": 2, "name": "bench"}, {"id": 9, "name": "Hot_Dog"}]
+LVIS_CATEGORIES = [{**category, "frequency": frequency} for category, frequency in zip(CATEGORIES, "fcr", strict=True)]
+LVIS_V1 = Path(__file__).parents[3] / "shared/data/lvis/lvis_v1_categories.json"
 
 
 @pytest.fixture
@@ -22,12 +25,12 @@ def add(photos, *names, **options):
         Image.new("RGB", (40, 30)).save(photos / name, **options)
 
 
-def scan(photos, images=None, annotations=()):
+def scan(photos, images=None, annotations=(), categories=CATEGORIES):
     if images is None:
         return Source.scan(str(photos), None)
     file = photos.parent / "boxes.json"
     images = [{"id": number, **image} for number, image in enumerate(images)]
-    file.write_text(json.dumps({"images": images, "annotations": annotations, "categories": CATEGORIES}))
+    file.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
     return Source.scan(str(photos), str(file))
 
 
@@ -80,6 +83,87 @@ def test_held_out_classes_are_in_no_shard(photos):
     assert (summary["annotated"], summary["categories"]) == (["Person"], CATEGORIES[:2])
     # New labels must not reuse the ids of what was held out.
     assert (summary["last_category_id"], summary["last_annotation_id"]) == (9, len(annotations))
+
+
+def lvis_image(path, negatives=(), not_exhaustive=()):
+    url = f"http://images.cocodataset.org/{path}"
+    return {"coco_url": url, "neg_category_ids": negatives, "not_exhaustive_category_ids": not_exhaustive}
+
+
+def test_lvis_photos_are_found_by_their_urls(photos):
+    add(photos, "train2017/a.jpg", "val2017/a.jpg", "a.jpg", "b.jpg", "c.jpg")
+    images = [lvis_image(path) for path in ("train2017/a.jpg", "val2017/a.jpg", "val2017/b.jpg")]
+    summary, rows = index(scan(photos, [*images, {**lvis_image("val2017/c.jpg"), "file_name": "COCO_val2014_c.jpg"}]))
+    found = ["train2017/a.jpg", "val2017/a.jpg", "b.jpg"]
+    assert [row["file_name"] for row in rows] == [*found, "c.jpg"]
+    assert [json.loads(row["image_json"])["file_name"] for row in rows] == [*found, "COCO_val2014_c.jpg"]
+    assert summary["lvis"] and not summary["segmented"]
+
+
+def test_rare_and_ignored_classes_leave_no_trace(photos):
+    add(photos, "a.jpg", "b.jpg")
+    images = [lvis_image("a.jpg", [], [9, 1, 2]), lvis_image("b.jpg", [2, 9])]
+    annotations = [*(box([1, 1, 5, 5], category) for category in (1, 1, 2, 9)), box([1, 1, 5, 5], 1, 1)]
+    source = scan(photos, images, annotations, LVIS_CATEGORIES)
+    summary, rows = index(source, held_out=["cat"], hold_out_rare=True, ignored=["BENCH"])
+    assert (summary["held_out"], summary["image_counts"]) == (["cat", "Hot_Dog"], {"Person": 2})
+    assert summary["categories"] == LVIS_CATEGORIES[:1]
+    first, second = (json.loads(row["image_json"]) for row in rows)
+    assert (first["not_exhaustive_category_ids"], second["neg_category_ids"]) == ([1], [])
+    assert [kept["category_id"] for kept in json.loads(rows[0]["annotations_json"])] == [1, 1]
+    assert index(source, held_out=["hot dog"], hold_out_rare=True)[0]["held_out"] == ["hot dog"]
+    with pytest.raises(BFDetError, match=r"hold_out_rare needs an LVIS file.*boxes\.json"):
+        index(scan(photos, images, annotations), hold_out_rare=True)
+
+
+@pytest.mark.parametrize(
+    ("lvis", "selection", "kept"),
+    [
+        (False, {}, [0, 1, 2]),
+        (False, {"ignored": ["hot dog"]}, [0, 2]),
+        (True, {"hold_out_rare": True}, [0, 2]),
+        (True, {"ignored": ["hot dog"]}, [0, 1, 2, 3]),
+    ],
+)
+def test_empty_photos_are_skipped_except_in_lvis_validation(photos, lvis, selection, kept):
+    names = [f"{number}.jpg" for number in range(4)]
+    add(photos, *names)
+    images = [lvis_image(name) if lvis else {"file_name": name} for name in names]
+    annotations = [box([1, 1, 5, 5]), box([1, 1, 5, 5], 9, 1), box([1, 1, 5, 5], 2, 2, iscrowd=1)]
+    summary, rows = index(scan(photos, images, annotations, LVIS_CATEGORIES), skip_empty=True, **selection)
+    assert [(row["position"], row["image_id"]) for row in rows] == list(enumerate(kept))
+    assert (summary["lvis"], summary["skipped"]) == (lvis, [])
+
+
+def test_skipping_every_photo_is_an_error(photos):
+    add(photos, "a.jpg")
+    with pytest.raises(BFDetError, match="skip_empty leaves no photo"):
+        index(scan(photos, [{"file_name": "a.jpg"}], [box([1, 1, 5, 5])]), held_out=["person"], skip_empty=True)
+
+
+def test_segmentations_line_up_with_the_boxes(photos):
+    add(photos, "a.jpg")
+    triangle = [[1, 1, 6, 1, 6, 6.5]]
+    annotations = [
+        box([1, 1, 5, 5], iscrowd=1, segmentation=triangle),
+        box([1, 1, 0, 5], segmentation=triangle),
+        box([1, 1, 5, 5]),
+        box([1, 1, 5, 5], segmentation=triangle),
+        box([1, 1, 5, 5], segmentation={"counts": "\ud83d"}),
+    ]
+    summary, [row] = index(scan(photos, [{"file_name": "a.jpg"}], annotations))
+    assert [text and json.loads(text) for text in row["segmentations"]] == ["", triangle, ""]
+    assert summary["segmented"]
+
+
+@pytest.mark.realdata
+@pytest.mark.skipif(not LVIS_V1.exists(), reason="needs ../shared/data")
+def test_lvis_splits_into_866_and_337(photos):
+    add(photos, "a.jpg")
+    categories = json.loads(LVIS_V1.read_text())
+    annotations = [box([1, 1, 5, 5], category["id"]) for category in categories]
+    summary, _ = index(scan(photos, [lvis_image("a.jpg")], annotations, categories), hold_out_rare=True)
+    assert (len(summary["annotated"]), len(summary["held_out"])) == (866, 337)
 
 
 def test_boxes_are_clipped_for_training_and_kept_whole_for_writing_back(photos):

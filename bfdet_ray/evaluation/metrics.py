@@ -1,67 +1,108 @@
-"""COCO's AP50, for each class and for the novel, known and all classes."""
+"""COCO's and LVIS's metrics for boxes and masks, over the novel, the known and all classes."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable
-from statistics import fmean
-
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 
-from bfdet_ray.data.coco import scored_annotation
 from bfdet_ray.data.names import name_key
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.evaluation.batches import Batch, Curves, Floats, Kind, numbers, read_batches, with_true_masks
+from bfdet_ray.evaluation.choice import Evaluator, check_evaluator
+from bfdet_ray.evaluation.fast import FastEvaluator
+from bfdet_ray.evaluation.reference import ReferenceEvaluator
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 
+__all__ = ["check_evaluator", "class_ap50", "match_predictions", "score_predictions"]
 
-def score_predictions(index: Stage, predictions: Stage, known: list[str], novel: list[str]) -> Row:
-    """With no `novel` names, every class that is not known is novel."""
-    images, truth, found = [], [], []
-    for shard in range(len(index.summary["shard_sizes"])):
-        records = index.by_image(shard, ["annotations_json"])
-        for row in predictions.rows(shard):
-            images.append(row["image_id"])
-            truth += json.loads(records[row["image_id"]]["annotations_json"])
-            for box, score, category in zip(row["boxes"], row["scores"], row["classes"], strict=True):
-                found.append(scored_annotation(0, row["image_id"], category, box, score))
-    by_id = class_ap50(truth, found)
-    classes = {each["name"]: by_id[each["id"]] for each in index.summary["categories"] if each["id"] in by_id}
+IOU_50, IOU_75 = 0, 5
+ANY_SIZE = 0
+SIZES = {"small": 1, "medium": 2, "large": 3}
 
-    def mean(names: Iterable[str]) -> float | None:
-        keys = {name_key(name) for name in names}
-        values = [value for name, value in classes.items() if name_key(name) in keys]
-        return round(fmean(values), 2) if values else None
 
+def score_predictions(
+    index: Stage, predictions: Stage, known: list[str], novel: list[str], evaluator: Evaluator = "fast"
+) -> Row:
+    """The metrics of docs/evaluation.md. With no `novel` names, every class that is not known is novel."""
+    curves, images = match_predictions(index, predictions, evaluator)
+    categories = sorted(index.summary["categories"], key=lambda each: each["id"])
+    keys = [name_key(each["name"]) for each in categories]
+    known_keys = set(map(name_key, known))
+    groups = {"novel": set(map(name_key, novel)) or set(keys) - known_keys, "known": known_keys}
+    columns = {group: [n for n, key in enumerate(keys) if key in members] for group, members in groups.items()}
+    frequencies = [each.get("frequency") for each in categories] if index.summary.get("lvis") else None
+    names = {"bbox": "box", "segm": "mask"}
+    scores = {names[kind]: _summary(each, columns, frequencies) for kind, each in curves.items()}
+    by_class = curves["bbox"][0][IOU_50, :, :, ANY_SIZE].T
+    classes = {each["name"]: _mean(curve) for each, curve in zip(categories, by_class, strict=True)}
     return {
-        "novel_ap50": mean(novel or set(map(name_key, classes)) - set(map(name_key, known))),
-        "known_ap50": mean(known),
-        "ap50": mean(classes),
-        "images": len(images),
-        "class_ap50": {name: round(value, 2) for name, value in classes.items()},
+        **{key: scores["box"][key] for key in ("novel_ap50", "known_ap50", "ap50")},
+        "images": images,
+        "class_ap50": {name: value for name, value in classes.items() if value is not None},
+        **scores,
     }
 
 
+def match_predictions(index: Stage, predictions: Stage, evaluator: Evaluator) -> tuple[dict[Kind, Curves], int]:
+    """The unrounded curves, with the classes in order of id, and the number of photos."""
+    lvis, classes = bool(index.summary.get("lvis")), len(index.summary["categories"])
+    check_evaluator(evaluator, lvis)
+    make = FastEvaluator if evaluator == "fast" else ReferenceEvaluator
+    boxes, masks = make(classes, "bbox", lvis), make(classes, "segm", lvis)
+    images, has_masks = 0, False
+    for batch in read_batches(index, predictions):
+        images += len(batch.images)
+        boxes.add(batch)
+        if batch.masks is not None:
+            has_masks = has_masks or any("segmentation" in each for each in batch.truth)
+            masks.add(with_true_masks(batch, lvis))
+    if not images or not classes:
+        raise BFDetError(f"there is nothing to score: the validation set has {images} photos and {classes} classes")
+    curves: dict[Kind, Curves] = {"bbox": boxes.curves()}
+    if has_masks:
+        curves["segm"] = masks.curves()
+    return curves, images
+
+
 def class_ap50(truth: list[Row], found: list[Row]) -> dict[int, float]:
-    """AP50 from 0 to 100 by category id, for the categories that have a true box that is not a crowd."""
-    categories = sorted({each["category_id"] for each in truth if not each["iscrowd"]})
-    images = {image: number for number, image in enumerate({each["image_id"] for each in truth + found}, 1)}
+    """COCO's box AP50 from 0 to 100 by category id, for the categories that have a true box that is not a crowd."""
+    classes = numbers(each["category_id"] for each in truth if not each["iscrowd"])
+    if not classes:
+        return {}
+    images = numbers(each["image_id"] for each in truth + found)
+    objects = [
+        {"id": number, "image_id": images[each["image_id"]], "category_id": classes[each["category_id"]]}
+        | {"bbox": list(each["bbox"]), "iscrowd": each["iscrowd"], "area": 1}
+        for number, each in enumerate(truth, 1)
+        if each["category_id"] in classes
+    ]
+    rows = [
+        [images[each["image_id"]], *each["bbox"], each["score"], classes[each["category_id"]]]
+        for each in found
+        if each["category_id"] in classes
+    ]
+    evaluator = FastEvaluator(len(classes), "bbox", lvis=False)
+    evaluator.add(Batch([{"id": each} for each in images.values()], objects, np.array(rows, float).reshape(-1, 7)))
+    precision, _ = evaluator.curves()
+    return dict(zip(classes, (100 * precision[IOU_50, :, :, ANY_SIZE].mean(0)).tolist(), strict=True))
 
-    def dataset(annotations: list[Row]) -> COCO:
-        # Renumbered, because COCO's evaluators read an id of 0 as "no match".
-        plain = [
-            {key: each[key] for key in ("category_id", "iscrowd", "score") if key in each}
-            | {"id": number, "image_id": images[each["image_id"]], "bbox": list(each["bbox"]), "area": 1}
-            for number, each in enumerate(annotations, 1)
-        ]
-        listed = {"images": images.values(), "categories": categories}
-        return COCO({"annotations": plain, **{key: [{"id": each} for each in ids] for key, ids in listed.items()}})
 
-    if not categories or not found:
-        return dict.fromkeys(categories, 0.0)
-    evaluation = COCOeval_faster(dataset(truth), dataset(found), "bbox")
-    evaluation.params.iouThrs, evaluation.params.maxDets = np.array([0.5]), [100]
-    evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
-    evaluation.evaluate()
-    evaluation.accumulate()
-    return dict(zip(categories, (100 * evaluation.eval["precision"][0, :, :, 0, 0].mean(0)).tolist(), strict=True))
+def _summary(curves: Curves, groups: dict[str, list[int]], frequencies: list[str | None] | None) -> Row:
+    """`groups` holds class columns. `frequencies` has one for each class of an LVIS file, and is None for COCO."""
+    precision, recall = curves
+    overall = precision[..., ANY_SIZE]
+    parts = {"ap": overall, "ap50": overall[IOU_50], "ap75": overall[IOU_75]}
+    parts |= {f"ap_{size}": precision[..., column] for size, column in SIZES.items()}
+    if frequencies is not None:
+        parts |= {f"ap{letter}": overall[..., [each == letter for each in frequencies]] for letter in "rcf"}
+    limits = (1, 10, 100) if frequencies is None else (300,)
+    parts |= {f"ar{limit}": recall[:, :, ANY_SIZE, column] for column, limit in enumerate(limits)}
+    parts |= {f"ar_{size}": recall[:, :, column, -1] for size, column in SIZES.items()}
+    for group, columns in groups.items():
+        parts |= {f"{group}_ap": overall[..., columns], f"{group}_ap50": overall[IOU_50][:, columns]}
+    return {name: _mean(values) for name, values in parts.items()}
+
+
+def _mean(values: Floats) -> float | None:
+    defined = values[values > -1]
+    return round(100 * float(defined.mean()), 2) if defined.size else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from bfdet_ray.config import Config, load_config
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.fetching import fetch
 from bfdet_ray.pipeline import Result, base, check, evaluate, label, report, run, train
 from bfdet_ray.prediction import predict
 from bfdet_ray.sample_run import demo
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from bfdet_ray.model import Model
 
 __all__ = [
-    "BFDetError", "Config", "Result", "base", "check", "demo", "evaluate", "label", "load", "load_config", "predict",
-    "report", "run", "train",
+    "BFDetError", "Config", "Result", "base", "check", "demo", "evaluate", "fetch", "label", "load", "load_config",
+    "predict", "report", "run", "train",
 ]  # fmt: skip
 
 

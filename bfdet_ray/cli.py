@@ -8,10 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import bfdet_ray
 from bfdet_ray.config import DEFAULT_MIN_SCORE, load_config
 from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.fetching import DEFAULT_ROOT
 from bfdet_ray.reporting.summary import name_counts, summarise
 
 STAGES = {
@@ -26,12 +28,13 @@ STAGES = {
 MOST_PRINTED = 50
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, default_config: Path | None = None) -> int:
+    """`default_config` is for a job: the settings file to use when the arguments name none."""
     options = _parser().parse_args(arguments)
     # `kill` and job schedulers end a run as Ctrl-C does, so that its cluster is stopped.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        print(_perform(options))
+        print(_perform(options, default_config))
     except (BFDetError, OSError) as error:
         notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
         print(f"bfdet: {one_line(error)}{notes}", file=sys.stderr)
@@ -44,14 +47,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _perform(options: argparse.Namespace) -> str:
+def _perform(options: argparse.Namespace, default_config: Path | None) -> str:
     if options.command == "predict":
         return _predict(options)
     if options.command == "demo":
         return summarise(bfdet_ray.demo(*filter(None, [options.output])))
+    if options.command == "fetch":
+        return f"{options.dataset} is in {bfdet_ray.fetch(options.dataset, options.root, options.mirror)}"
     settings = list(options.settings)
     is_file = settings and ("=" not in settings[0] or settings[0].lower().endswith((".yaml", ".yml")))
-    config = load_config(settings.pop(0) if is_file else None, settings)
+    config = load_config(settings.pop(0) if is_file else default_config, settings)
     return summarise(getattr(bfdet_ray, options.command)(config))
 
 
@@ -86,4 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--min-score", metavar="X", type=float, default=DEFAULT_MIN_SCORE, help="default: %(default)s")
     predict.add_argument("--output", metavar="FILE.json", help="write the detections as a COCO dataset file")
     predict.add_argument("--draw", metavar="DIR", help="write each photo with its boxes")
+    fetch = commands.add_parser("fetch", help="download COCO or LVIS to where the configs look for it")
+    fetch.add_argument("dataset", choices=["coco", "lvis"])
+    fetch.add_argument("--root", metavar="DIR", default=DEFAULT_ROOT, help="data.root (default: %(default)s)")
+    fetch.add_argument("--mirror", metavar="URL", help="a folder of the same archives, instead of the official hosts")
     return parser

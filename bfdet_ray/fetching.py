@@ -14,9 +14,11 @@ from bfdet_ray.runtime import storage
 # Unpacked bytes for each byte of an archive, rounded up.
 PHOTO_GROWTH, JSON_GROWTH = 1.05, 4
 
+DEFAULT_ROOT = "~/bfdet-data"
+
 
 def fetch(
-    dataset: Literal["coco", "lvis"], root: str | os.PathLike[str] = "~/bfdet-data", mirror: str | None = None
+    dataset: Literal["coco", "lvis"], root: str | os.PathLike[str] = DEFAULT_ROOT, mirror: str | None = None
 ) -> str:
     """Download, check and unpack what is missing under `root`, and return `root` in full.
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from os import PathLike
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute, checked_names
 from bfdet_ray.data.images import Photo, as_photo, load_photo
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.runtime.model_folder import open_model_folder
+from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Detection:
     score: float
     box: tuple[float, float, float, float]
     """x1, y1, x2, y2 in the upright image's pixels."""
+    mask: dict[str, Any] | None = None
+    """From a detector with masks: COCO's compressed run lengths, which `pycocotools.mask.decode` reads."""
 
 
 class Model:
@@ -31,9 +34,9 @@ class Model:
 
     def __init__(self, source: str | PathLike[str]) -> None:
         files, self.card = open_model_folder(absolute(str(source)))
-        self.classes: list[str] = self.card["known"] + self.card["learned"]
+        self.classes: list[str] = trained_names(self.card)
         self._detector = load_detector(self.card["kind"], files.folder, self.card["precision"])
-        self._embed = lru_cache(8)(self._detector.embed_names)
+        self._embed = lru_cache(8)(partial(self._detector.vocabulary, known=self.card["known"]))
 
     @torch.no_grad()
     def detect(
@@ -47,12 +50,13 @@ class Model:
         if not 0 <= min_score <= 1:
             raise BFDetError(f"the minimum score must be from 0 to 1, not {min_score}")
         photo, detector = _photo(image), self._detector
-        features = detector.features(detector.preprocess(photo.image)[None])
-        boxes, scores, columns = detector.detect(features, [photo.size], self._embed(tuple(names)))[0]
+        features = detector.features([detector.preprocess(photo.image)])
+        [found] = detector.detect(features, [photo.size], self._embed(tuple(names)), min_score=min_score)
+        masks = [{"size": list(photo.size[::-1]), "counts": counts} for counts in found.masks or []]
+        plain = zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True)
         return [
-            Detection(names[column], score, tuple(box))
-            for box, score, column in zip(boxes.tolist(), scores.tolist(), columns.tolist(), strict=True)
-            if score >= min_score
+            Detection(names[column], score, tuple(box), masks[row] if masks else None)
+            for row, (box, score, column) in enumerate(plain)
         ]
 
 

@@ -35,7 +35,7 @@ def check(config: Config) -> Result:
 
 
 def base(config: Config) -> Result:
-    """Make the base detector ready. A pretrained one is downloaded."""
+    """Make the base detector ready. A pretrained one is downloaded, and any other is trained on the known classes."""
     with _stages(config) as stages:
         return _result(stages, model=stages.weights.folder)
 
@@ -86,6 +86,6 @@ def _labelled(stages: Stages) -> dict[str, Any]:
 
 
 def _result(stages: Stages, **reached: Any) -> Result:
-    read = (stages.regions if "labels" in reached else stages.index).summary
-    skipped = sorted({*stages.index.summary["skipped"], *read["skipped"]})
+    readers = stages.readers if "labels" in reached else [stages.index]
+    read, skipped = readers[-1].summary, sorted({line for stage in readers for line in stage.summary["skipped"]})
     return Result(sum(read["shard_sizes"]), stages.known, skipped, **reached)

@@ -16,7 +16,7 @@ from bfdet_ray.data.images import Photo, UnreadableImage, is_image_name, load_ph
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.reporting.drawing import draw_boxes
 from bfdet_ray.runtime import console, storage
-from bfdet_ray.runtime.model_folder import open_model_folder
+from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
 
 if TYPE_CHECKING:
     from bfdet_ray.model import Detection
@@ -36,7 +36,7 @@ def predict(
     """Detections by file name. An unreadable image is named and skipped."""
     files = _find([images] if isinstance(images, str | PathLike) else images)
     _, card = open_model_folder(absolute(str(model)))
-    names = card["known"] + card["learned"] if classes is None else checked_names(classes)
+    names = trained_names(card) if classes is None else checked_names(classes)
     file, drawings = (absolute(str(place)) if place else None for place in (output, draw))
     _check_targets(file, drawings, files)
 
@@ -108,6 +108,7 @@ def _write(
     )
     annotations = (
         scored_annotation(next(numbers), image_id, ids[each.name], each.box, each.score)
+        | ({"segmentation": each.mask} if each.mask else {})
         for image_id, detections in enumerate(found.values(), 1)
         for each in detections
     )

@@ -1,12 +1,20 @@
 import json
 import shutil
 from importlib.resources import files
+from importlib.util import find_spec
 
 import pytest
 
 from bfdet_ray.config import ClusterConfig
 from bfdet_ray.runtime.cluster import connect
-from tests.tiny import tiny_owl
+from tests.tiny import tiny_clip, tiny_owl
+
+collect_ignore = [] if find_spec("detectron2") else ["detectron"]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if collect_ignore:
+        terminalreporter.line("Left out tests/detectron: this environment has no detectron2.")
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +60,8 @@ def annotations(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return tiny_owl(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_clips(tmp_path_factory):
+    return {kind: tiny_clip(tmp_path_factory.mktemp(kind), resnet=kind == "resnet") for kind in ("vit", "resnet")}

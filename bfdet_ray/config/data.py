@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from bfdet_ray.config.fields import Location, Names, Section, Share
+from bfdet_ray.config.fields import Location, Names, Section, Share, joined
 from bfdet_ray.data.names import name_key
 
 BELOW_ROOT = (
@@ -54,9 +54,7 @@ class DataConfig(Section):
     def _from_root(cls, given: Any) -> Any:
         if not isinstance(given, dict) or not given.get("root"):
             return given
-        paths = {key: str(given[key]) for key in BELOW_ROOT if given.get(key)}
-        relative = {key: path for key, path in paths.items() if not path.startswith(("/", "~")) and "://" not in path}
-        return given | {key: f"{str(given['root']).rstrip('/')}/{path}" for key, path in relative.items()}
+        return given | {key: joined(str(given["root"]), str(given[key])) for key in BELOW_ROOT if given.get(key)}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

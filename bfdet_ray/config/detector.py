@@ -38,7 +38,7 @@ class DetectorConfig(Section):
     proposals: Count = 128
     """Boxes kept for each image, before any name is tried."""
     detections: Count = 100
-    """The most detections in one image."""
+    """The most detections in a validation image."""
     batch_size: Count | None = None
     """Images in one forward pass outside training. If unset: 1 on a CPU; on a GPU 32 for `owl`, and 4 for the rest."""
     variant: Literal["coco", "lvis"] = "coco"
@@ -50,7 +50,7 @@ class DetectorConfig(Section):
     clip: ModelSource | None = None
     """The open_clip model in whose text space it classifies. If unset: RN50 for `clip_c4` and `vldet`, or ViT-B/32."""
     proposer: ModelSource | None = None
-    """For `clip_c4`: a released RPN `.pth` file, or a trained C4 detector's folder. If unset, base training makes one."""
+    """For `clip_c4`: a released RPN `.pth` file, or a C4 detector's `model/`. If unset, base training makes one."""
     trust_pickle: bool = False
     """Whether a `.pth` file that holds more than tensors is opened. That runs any code in it."""
     masks: bool = False

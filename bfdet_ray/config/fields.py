@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -22,6 +23,14 @@ def absolute(location: str) -> str:
     if re.search(r"://(?:[^/]*|[^/:]*:[^@]*)@", location):
         raise BFDetError("a location must hold no credentials; give them in the environment")
     return location.rstrip("/") if "://" in location else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111
+
+
+def joined(folder: str, path: str) -> str:
+    """`path` from `folder`, unless it is whole already."""
+    if path.startswith(("/", "~")) or "://" in path:
+        return path
+    scheme, separator, rest = folder.rpartition("://")
+    return scheme + separator + posixpath.normpath(f"{rest}/{path}")
 
 
 def _model_source(name: str) -> str:

@@ -59,7 +59,8 @@ def _file_values(chain: list[Path]) -> dict[str, Any]:
     given = list(_flatten(_parse(_read(file), str(file)) or {}, str(file)))
     if repeated := [key for key, count in Counter(key for key, _ in given).items() if count > 1]:
         raise BFDetError(f"{file}: {repeated[0]} is given twice")
-    own, inherited = dict(given), {}
+    own = dict(given)
+    inherited: dict[str, Any] = {}
     parents = own.pop("extends", [])
     for parent in parents if isinstance(parents, list) else [parents]:
         inherited |= _file_values([*chain, file.parent / Path(str(parent)).expanduser()])

@@ -8,10 +8,12 @@ from pydantic import Field, model_validator
 
 from bfdet_ray.config.data import DataConfig
 from bfdet_ray.config.detector import DetectorConfig
-from bfdet_ray.config.fields import Location, Section, Text
+from bfdet_ray.config.fields import Location, Section, Text, joined
 from bfdet_ray.config.labelling import LabelConfig, LlmConfig, VlmConfig
 from bfdet_ray.config.training import Schedule, TrainConfig
+from bfdet_ray.evaluation.choice import Evaluator
 
+DEFAULT_OUTPUT = "runs/latest"
 DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
     # A detector that has seen only the known classes cannot name the others.
     "label": {"matcher": "clip", "min_score": 0.5},
@@ -22,6 +24,12 @@ HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "b
 HOST_INPUTS |= {"vild": ("teacher_vectors",)}
 
 
+def _given(section: Any) -> dict[str, Any]:
+    """The values that were set in a section, or in its mapping."""
+    values = section.model_dump(exclude_unset=True) if isinstance(section, Section) else dict(section or {})
+    return {key: value for key, value in values.items() if value is not None}
+
+
 class ClusterConfig(Section):
     address: Text | None = None
     """A running Ray cluster. If unset: `RAY_ADDRESS`, which a Ray job has, or else a private local cluster."""
@@ -30,15 +38,17 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
-    output: Location = "runs/latest"
+    output: Location = DEFAULT_OUTPUT
     """The run folder."""
     stages: Location | None = None
-    """Where intermediate results are kept, the base detector among them; `stages/` in the run folder if unset. Runs that
-    share it do their common work once."""
+    """Where intermediate results are kept, the base detector among them; `stages/` in the run folder if unset.
+    A relative path starts from the run folder. Runs that share it do their common work once."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds everything random, the LLM's sampling included."""
     precision: Literal["mixed", "float32"] = "mixed"
     """`mixed` runs the networks in bfloat16 on GPUs and CPUs that have it, and in float32 elsewhere."""
+    evaluator: Evaluator = "fast"
+    """`reference` is pycocotools, or lvis for an LVIS file. The numbers are the same."""
     data: DataConfig
     detector: DetectorConfig = DetectorConfig()
     vlm: VlmConfig = VlmConfig()
@@ -51,15 +61,16 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _by_kind(cls, given: Any) -> Any:
-        detector = given.get("detector", {}) if isinstance(given, dict) else {}
-        if (detector.get("kind", "owl") if isinstance(detector, dict) else getattr(detector, "kind", "owl")) == "owl":
+        if not isinstance(given, dict) or _given(given.get("detector")).get("kind", "owl") == "owl":
             return given
-        sections = {name: given.get(name, {}) for name in DETECTRON_DEFAULTS}
-        return given | {
-            name: DETECTRON_DEFAULTS[name] | {key: value for key, value in section.items() if value is not None}
-            for name, section in sections.items()
-            if isinstance(section, dict)
-        }
+        return given | {name: defaults | _given(given.get(name)) for name, defaults in DETECTRON_DEFAULTS.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _beside_output(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not given.get("stages"):
+            return given
+        return given | {"stages": joined(str(given.get("output", DEFAULT_OUTPUT)), str(given["stages"]))}
 
     @model_validator(mode="after")
     def _has_its_inputs(self) -> Self:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from bfdet_ray.data.images import Photo
-from bfdet_ray.detectors.protocol import Detector
+from bfdet_ray.detectors.protocol import Detector, Features
 from bfdet_ray.runtime import storage
-from bfdet_ray.runtime.devices import batch_size
 from bfdet_ray.runtime.storage import Row
 
 
@@ -64,10 +63,12 @@ class Input:
         return cls(pixels=pixels(), keep=lambda features: cache.put(record, flipped, features))
 
 
-def backbone_features(detector: Detector, inputs: Sequence[Input]) -> Tensor:
+def backbone_features(detector: Detector, inputs: Sequence[Input]) -> Features:
     """Features for a batch, with one backbone pass over those that were not cached."""
     missing = [item.pixels for item in inputs if item.pixels is not None]
-    computed: Iterator[Tensor] = iter(detector.features(torch.stack(missing)) if missing else [])
+    if not detector.cacheable:
+        return detector.features(missing)
+    computed: Iterator[Tensor] = iter(detector.features(missing) if missing else [])
     batch = []
     for item in inputs:
         features = next(computed) if item.features is None else item.features
@@ -79,13 +80,14 @@ def backbone_features(detector: Detector, inputs: Sequence[Input]) -> Tensor:
 
 def feature_batches(
     detector: Detector, cache: FeatureCache | None, records: Sequence[Row], photos: Sequence[Photo], size: int | None
-) -> Iterator[tuple[slice, Tensor]]:
+) -> Iterator[tuple[slice, Features]]:
     """Features of unaugmented photos, a batch at a time. On a GPU, threads prepare the next while one runs."""
 
     def fetch(record: Row, photo: Photo) -> Input:
         return Input.fetch(cache, record, False, lambda: detector.preprocess(photo.image))
 
-    size = batch_size(detector.device, size)
+    # One image already fills a CPU, and more would fall out of its cache.
+    size = size or (detector.gpu_batch if detector.device.type == "cuda" else 1)
     with ThreadPoolExecutor(4) as threads:
         inputs = (threads.map if detector.device.type == "cuda" else map)(fetch, records, photos)
         for start in range(0, len(records), size):

@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
-from bfdet_ray.detectors.protocol import Detector, Proposals, Size, Targets
+from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
@@ -31,9 +32,13 @@ PROJECTION_RATE = 0.1
 class OwlDetector(Detector):
     # Its scores run low: 0.2 is a fair detection. With this logit, theta = 0.6 asks for a score of about 0.25.
     background_logit = -1.5
+    cacheable, gpu_batch = True, 32
+    backbone_rate = 2e-6
+    # A name's offset harms no other name, so it can learn faster than the heads.
+    name_rate = 3.0
 
     def __init__(self, folder: str, precision: str = "mixed") -> None:
-        super().__init__(folder)
+        super().__init__()
         transformers.logging.disable_progress_bar()
         try:
             self._open(folder)
@@ -68,19 +73,20 @@ class OwlDetector(Detector):
         each = F.normalize(torch.cat(vectors), dim=-1)
         return F.normalize(each.unflatten(0, (len(names), len(TEMPLATES))).sum(1), dim=-1)
 
-    def preprocess(self, image: Image.Image) -> Tensor:
+    def preprocess(self, image: Image.Image, side: int | None = None) -> Tensor:
         width, height = self._canvas(image.size)
         pixels = F.pad(pil_to_tensor(image), (0, width - image.width, 0, height - image.height))
         return resize(pixels, [self.side, self.side], interpolation=self.processor.resample)
 
-    def features(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self.device, non_blocking=True).float()
-        mean, std = pixels.new_tensor([self.processor.image_mean, self.processor.image_std])[..., None, None] * 255
+    def features(self, pixels: Sequence[Tensor]) -> Tensor:
+        """In float16, exactly as a cache would hold them."""
+        images = torch.stack(list(pixels)).to(self.device, non_blocking=True).float()
+        mean, std = images.new_tensor([self.processor.image_mean, self.processor.image_std])[..., None, None] * 255
         with autocast(self.device, self.precision):
-            grid, _ = self.model.image_embedder((pixels - mean) / std)
+            grid, _ = self.model.image_embedder((images - mean) / std)
         return grid.flatten(1, 2).half()
 
-    def propose(self, features: Tensor, sizes: Sequence[Size]) -> list[Proposals]:
+    def propose(self, features: Tensor, sizes: Sequence[Size], most: int | None = None) -> list[Proposals]:
         tokens = features.to(self.device).float()
         vectors, scale, bias = self._classify(tokens)
         # Halved, because even a clear object scores near zero for such vague words.
@@ -90,12 +96,20 @@ class OwlDetector(Detector):
         for index, size in enumerate(sizes):
             in_pixels = corners[index] * corners.new_tensor(self._canvas(size) * 2)
             clipped = in_pixels.clamp(min=0).minimum(corners.new_tensor(size * 2))
-            proposals.append(Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index]))
+            every = Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index])
+            proposals.append(every[every.objectness.argsort(descending=True, stable=True)[:most]] if most else every)
         return proposals
 
-    def losses(
-        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int, regress: bool = True
-    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    def begin(self, course: Course) -> tuple[list[tuple[list[nn.Parameter], float]], list[nn.Parameter]]:
+        self.course, head = course, self.model.class_head
+        others = [head.logit_scale, head.logit_shift, *([self.model.box_head] if course.annotated else [])]
+        heads = [
+            (list(head.dense0.parameters()), PROJECTION_RATE),
+            ([parameter for module in others for parameter in module.parameters()], 1.0),
+        ]
+        return heads, [*self.towers.vision_model.parameters(), *self.model.layer_norm.parameters()]
+
+    def losses(self, features: Tensor, group: Group, names: Tensor, totals: Totals) -> Losses:
         tokens = features.to(self.device).float()
         vectors, scale, bias = self._classify(tokens)
         logits = vectors @ names.T * scale[..., None] + bias[..., None]
@@ -103,25 +117,15 @@ class OwlDetector(Detector):
             boxes = self._locate(tokens, self.model.box_bias)
         each = [
             pair_tokens(boxes[index], logits[index], target, boxes.new_tensor(self._canvas(target.size) * 2))
-            for index, target in enumerate(targets)
+            for index, target in enumerate(group.targets)
         ]
         pairs = Pairing(*map(torch.stack, zip(*each, strict=True)))
-        sums, pseudo = class_losses(logits, pairs, known), pairs.pseudo_classes >= 0
-        if regress:
+        sums, pseudo = class_losses(logits, pairs, len(self.course.known)), pairs.pseudo_classes >= 0
+        if self.course.annotated:
             priors = self.model.box_bias.expand_as(boxes)[pairs.regressed]
             sums |= box_losses(self._locate(tokens[pairs.regressed], priors), pairs.boxes[pairs.regressed])
-        return sums, vectors[pseudo], pairs.pseudo_classes[pseudo]
-
-    def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:
-        head = self.model.class_head
-        others = [head.logit_scale, head.logit_shift, *([self.model.box_head] if regress else [])]
-        return [
-            (list(head.dense0.parameters()), PROJECTION_RATE),
-            ([parameter for module in others for parameter in module.parameters()], 1.0),
-        ]
-
-    def backbone_parameters(self) -> list[nn.Parameter]:
-        return [*self.towers.vision_model.parameters(), *self.model.layer_norm.parameters()]
+        own = {name: loss / (sum(totals) if name == PSEUDO_LOSS else totals.boxes) for name, loss in sums.items()}
+        return Losses(own, vectors[pseudo], pairs.pseudo_classes[pseudo])
 
     def save_weights(self, folder: str) -> None:
         for part in (self.model, self.tokenizer, self.processor):

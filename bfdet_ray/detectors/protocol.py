@@ -6,26 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from bfdet_ray.data.names import name_key
+from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
+from bfdet_ray.detectors.suppression import MAX_DETECTIONS, best_pairs, suppress
 
-NMS_IOU = 0.5
-MAX_DETECTIONS = 100
-# Pairs of a box and a name that go into suppression.
-MAX_CANDIDATES = 300
 # The name of a detector's own loss on pseudo-labels, if it has one.
 PSEUDO_LOSS = "pseudo_class"
 OFFSETS_FILE = "name_offsets.safetensors"
-# Below this a box is not a candidate at all.
-SCORE_FLOOR = 0.01
 
-Size = tuple[int, int]
+# A backbone's output for a batch. Only the detector that made it looks inside, unless it is `cacheable`.
+Features = Any
 
 
 @dataclass(frozen=True)
@@ -49,37 +46,48 @@ class Proposals:
         return self.vectors @ names.T * self.scale[:, None] + self.bias[:, None]
 
 
-@dataclass(frozen=True)
-class Targets:
-    """What one training image holds. Boxes are x1, y1, x2, y2 in the pixels of an image of `size`."""
-
-    size: Size
-    boxes: Tensor  # [G, 4] known objects
-    classes: Tensor  # [G]
-    crowds: Tensor  # [R, 4] areas with uncounted objects, which are not background
-    pseudo_boxes: Tensor  # [P, 4] never background, and never regression targets
-    pseudo_classes: Tensor  # [P]
+class Vocabulary(NamedTuple):
+    vectors: Tensor  # [C, D]
+    known: Tensor  # [C] whether the name had annotated boxes
 
 
-def suppress(boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
-    """Indices of the candidates that no better box of the same class covers, best first."""
-    candidates = ((scores > SCORE_FLOOR) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
-    kept = batched_nms(boxes[candidates], scores[candidates], classes[candidates], NMS_IOU)
-    return candidates[kept[:MAX_DETECTIONS]]
+class Detections(NamedTuple):
+    """One image's, best first, on the CPU."""
+
+    boxes: Tensor  # [K, 4]
+    scores: Tensor  # [K]
+    classes: Tensor  # [K]
+    masks: list[str] | None = None  # COCO's compressed run lengths, at the image's size
+
+
+class Losses(NamedTuple):
+    own: dict[str, Tensor]  # The group's share of each of the step's losses.
+    regions: Tensor  # [P, D] the detector's embeddings of the pseudo-boxes
+    classes: Tensor  # [P]
 
 
 class Detector(nn.Module, ABC):
-    """A backbone, whose features may be cached while it is frozen, and heads that classify against text."""
+    """A backbone, and heads that classify regions against text."""
 
     # The logit of "nothing is here" in Eq. 6.
-    background_logit: float
+    background_logit = 0.0
+    # Whether `features` is a float16 tensor with a row for each image, to be kept while the backbone is frozen.
+    cacheable = False
+    gpu_batch = 4
+    has_masks = False
+    # The shorter side of its input.
+    side: int
+    # The backbone's default rate, where that is not `train.rate`.
+    backbone_rate: float | None = None
+    # The names' share of `train.rate`. At 0, their vectors stay as the text tower gives them.
+    name_rate = 0.0
+    # How large captioned and labelled images are, beside those with boxes.
+    weak_zoom = 1.0
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        file = Path(folder, OFFSETS_FILE)
-        stored = safetensors.torch.load_file(file) if file.exists() else {}
         # What training has added to a name's text vector: the dataset's meaning of that word.
-        self.name_offsets: dict[str, Tensor] = stored
+        self.name_offsets: dict[str, Tensor] = {}
 
     @property
     def device(self) -> torch.device:
@@ -94,53 +102,60 @@ class Detector(nn.Module, ABC):
                 vectors[row] += self.name_offsets[key].to(vectors.device)
         return vectors
 
+    def vocabulary(self, names: Sequence[str], known: Sequence[str] = ()) -> Vocabulary:
+        keys = {name_key(name) for name in known}
+        is_known = torch.tensor([name_key(name) in keys for name in names], device=self.device)
+        return Vocabulary(self.embed_names(names), is_known)
+
     def save(self, folder: str) -> None:
-        """Everything that the constructor needs, to a local folder."""
+        """Everything that `load_detector` needs, to a local folder."""
         self.save_weights(folder)
         safetensors.torch.save_file(self.name_offsets, Path(folder, OFFSETS_FILE))
+
+    def load_offsets(self, folder: str) -> None:
+        if (file := Path(folder, OFFSETS_FILE)).exists():
+            self.name_offsets = safetensors.torch.load_file(file)
 
     @abstractmethod
     def embed_text(self, names: Sequence[str]) -> Tensor:
         """The frozen text tower's unit vectors [C, D]."""
 
     @abstractmethod
-    def preprocess(self, image: Image.Image) -> Tensor:
-        """The input [3, H, W] for one RGB image, on the CPU."""
+    def preprocess(self, image: Image.Image, side: int | None = None) -> Tensor:
+        """The input [3, H, W] for one RGB image, on the CPU. `side` replaces its own size, if it takes any."""
 
     @abstractmethod
-    def features(self, pixels: Tensor) -> Tensor:
-        """The backbone's output for a batch of inputs, in float16, exactly as a cache would hold it."""
+    def features(self, pixels: Sequence[Tensor]) -> Features: ...
 
     @abstractmethod
-    def propose(self, features: Tensor, sizes: Sequence[Size]) -> list[Proposals]:
-        """Every box of each image."""
+    def propose(self, features: Features, sizes: Sequence[Size], most: int | None = None) -> list[Proposals]:
+        """At least one box for each image: all of them, or the `most` likeliest objects, best first."""
 
     @abstractmethod
-    def losses(
-        self, features: Tensor, targets: Sequence[Targets], names: Tensor, known: int, regress: bool = True
-    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Its own losses, summed over boxes, then its embeddings [P, D] of the pseudo-boxes, with their classes [P].
-
-        The first `known` of `names` are known. Box losses are left out unless `regress`.
-        """
+    def begin(self, course: Course) -> tuple[list[tuple[list[nn.Parameter], float]], list[nn.Parameter]]:
+        """Get ready to train. Returns groups of head parameters with their shares of the rate, then the backbone's."""
 
     @abstractmethod
-    def head_parameters(self, regress: bool = True) -> list[tuple[list[nn.Parameter], float]]:
-        """Groups of the parameters that `losses` reaches, each with its share of `train.rate`."""
-
-    @abstractmethod
-    def backbone_parameters(self) -> list[nn.Parameter]: ...
+    def losses(self, features: Features, group: Group, names: Tensor, totals: Totals) -> Losses:
+        """`names` [C, D] are the vectors of the course's names."""
 
     @abstractmethod
     def save_weights(self, folder: str) -> None: ...
 
-    def detect(self, features: Tensor, sizes: Sequence[Size], names: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Boxes [K, 4], scores [K] and classes [K] for each image, best first. A box can have several names."""
+    def detect(
+        self,
+        features: Features,
+        sizes: Sequence[Size],
+        vocabulary: Vocabulary,
+        most: int = MAX_DETECTIONS,
+        min_score: float = 0.0,
+    ) -> list[Detections]:
+        """Each image's objects. A box can have several names."""
         detections = []
         for proposals in self.propose(features, sizes):
-            pairs = proposals.logits(names).flatten()
-            logits, best = pairs.topk(min(MAX_CANDIDATES, len(pairs)))
-            boxes, scores, classes = proposals.boxes[best // len(names)], logits.sigmoid(), best % len(names)
-            kept = suppress(boxes, scores, classes)
-            detections.append((boxes[kept].cpu(), scores[kept].cpu(), classes[kept].cpu()))
+            logits, rows, classes = best_pairs(proposals.logits(vocabulary.vectors), 3 * most)
+            boxes, scores = proposals.boxes[rows], logits.sigmoid()
+            kept = suppress(boxes, scores, classes, most=most)
+            kept = kept[scores[kept] >= min_score]
+            detections.append(Detections(boxes[kept].cpu(), scores[kept].cpu(), classes[kept].cpu()))
         return detections

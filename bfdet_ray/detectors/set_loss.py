@@ -9,19 +9,16 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import (
     box_convert,
-    box_iou,
     generalized_box_iou,
     generalized_box_iou_loss,
     sigmoid_focal_loss,
 )
 
-from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Targets
-from bfdet_ray.method.regions import inside
+from bfdet_ray.detectors.lessons import Targets
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS
 
 # OWL-ViT's own values; it weighs the three losses equally.
 FOCAL_ALPHA, FOCAL_GAMMA = 0.3, 2.0
-# A token that overlaps a pseudo-box this much is looking at that object.
-PSEUDO_IOU = 0.5
 
 
 @torch.no_grad()
@@ -55,13 +52,13 @@ def pair_tokens(boxes: Tensor, logits: Tensor, target: Targets, canvas: Tensor) 
 
     Known and pseudo-boxes are matched together, so that no token serves both.
     """
-    wanted = torch.cat([target.boxes, target.pseudo_boxes]).to(boxes.device) / canvas
-    classes = torch.cat([target.classes, target.pseudo_classes]).to(boxes.device)
+    target = target.resized(target.size, boxes.device)
+    wanted = torch.cat([target.boxes, target.pseudo_boxes]) / canvas
+    classes = torch.cat([target.classes, target.pseudo_classes])
     tokens, matches = assign(boxes, logits, wanted, classes)
     real = matches < len(target.boxes)
 
-    ignored = (box_iou(wanted[len(target.boxes) :], boxes) > PSEUDO_IOU).any(0)
-    ignored |= inside(boxes, target.crowds.to(boxes.device) / canvas, share=0.5).any(0)
+    ignored = target.excuses(boxes * canvas)
     ignored[tokens] = ~real
     truth, expected = torch.zeros_like(logits), torch.zeros_like(boxes)
     truth[tokens, classes[matches]] = 1

@@ -18,33 +18,51 @@ from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.shards import map_photos
 from bfdet_ray.runtime.storage import Row
 
-SCHEMA = pa.schema({"image_id": pa.int64(), "boxes": pa.list_(BOX), "scores": FLOATS, "classes": pa.list_(pa.int64())})
+SCHEMA = pa.schema(
+    {
+        "image_id": pa.int64(),
+        "boxes": pa.list_(BOX),
+        "scores": FLOATS,
+        "classes": pa.list_(pa.int64()),
+        "masks": pa.list_(pa.string()),
+    }
+)
 
 
-def predict_index(run: Run, index: Stage, model: ModelFiles, cache: FeatureCache | None, folder: str) -> Row:
-    worker = partial(PredictionWorker, run.config, index.summary["categories"], model, cache, folder)
+def predict_index(
+    run: Run, index: Stage, model: ModelFiles, known: list[str], cache: FeatureCache | None, folder: str
+) -> Row:
+    worker = partial(PredictionWorker, run.config, index.summary["categories"], model, known, cache, folder)
     _, skipped = map_photos(run, "evaluate", index, worker)
-    return {"skipped": skipped}
+    return {"skipped": skipped, "masks": run.config.detector.masks}
 
 
 class PredictionWorker:
     """It embeds the validation file's own names, with no aliases."""
 
     def __init__(
-        self, config: Config, categories: list[Row], model: ModelFiles, cache: FeatureCache | None, folder: str
+        self,
+        config: Config,
+        categories: list[Row],
+        model: ModelFiles,
+        known: list[str],
+        cache: FeatureCache | None,
+        folder: str,
     ) -> None:
         self.detector = load_detector(config.detector.kind, model.folder, config.precision)
-        self.names = self.detector.embed_names([category["name"] for category in categories])
+        self.names = self.detector.vocabulary([category["name"] for category in categories], known)
         self.ids = torch.tensor([category["id"] for category in categories])
-        self.batch_size, self.cache, self.folder = config.detector.batch_size, cache, folder
+        self.settings, self.cache, self.folder = config.detector, cache, folder
 
     @torch.no_grad()
     def __call__(self, shard: int, records: list[Row], photos: list[Photo]) -> Row:
         rows = []
-        for part, features in feature_batches(self.detector, self.cache, records, photos, self.batch_size):
-            found = self.detector.detect(features, [photo.size for photo in photos[part]], self.names)
-            for record, (boxes, scores, columns) in zip(records[part], found, strict=True):
+        for part, features in feature_batches(self.detector, self.cache, records, photos, self.settings.batch_size):
+            found = self.detector.detect(
+                features, [photo.size for photo in photos[part]], self.names, self.settings.detections
+            )
+            for record, (boxes, scores, columns, masks) in zip(records[part], found, strict=True):
                 detections = {"boxes": boxes.tolist(), "scores": scores.tolist(), "classes": self.ids[columns].tolist()}
-                rows.append({"image_id": record["image_id"], **detections})
+                rows.append({"image_id": record["image_id"], **detections, "masks": masks})
         storage.write_rows(storage.shard_path(self.folder, shard), rows, SCHEMA)
         return {}

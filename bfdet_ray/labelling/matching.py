@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from bfdet_ray.config import LabelConfig
-from bfdet_ray.detectors.protocol import NMS_IOU, SCORE_FLOOR, suppress
+from bfdet_ray.detectors.suppression import NMS_IOU, SCORE_FLOOR, suppress
 from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.labelling.pool import Pool, read_pool, score_boxes
 from bfdet_ray.labelling.tables import LABELS, strength

@@ -33,7 +33,7 @@ def find_objects(
     label = run.config.label
     pairs = [(tuple(context), scene) for context, scene in scenes.summary["pairs"]]
     pairs = pairs[: prompt_budget(label, sum(regions.summary["shard_sizes"]))]
-    chats = [object_chat(scene, context, label.n_fr, run.config.data.novel) for context, scene in pairs]
+    chats = [object_chat(scene, context, label.n_fr, index.summary["held_out"]) for context, scene in pairs]
     answers = llm.ask("ask objects", chats, label.n_q, label.n_fr)
     candidates = dict(zip(pairs, map(list, answers), strict=True))
     mentions = Counter(name for answer in answers for name in answer.elements())

@@ -13,7 +13,8 @@ from bfdet_ray.config import Config
 from bfdet_ray.data.images import Photo
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.detectors.features import FeatureCache, feature_batches
-from bfdet_ray.detectors.protocol import NMS_IOU, Proposals
+from bfdet_ray.detectors.protocol import Proposals
+from bfdet_ray.detectors.suppression import NMS_IOU
 from bfdet_ray.labelling.packing import as_boxes, pack, pack_proposals
 from bfdet_ray.labelling.tables import REGIONS
 from bfdet_ray.method.regions import confident, expand, inside, known_probabilities
@@ -70,10 +71,11 @@ class RegionWorker:
         for part, features in feature_batches(
             self.detector, self.cache, records, photos, self.config.detector.batch_size
         ):
-            found = self.detector.propose(features, [photo.size for photo in photos[part]])
+            found = self.detector.propose(
+                features, [photo.size for photo in photos[part]], self.config.detector.proposals
+            )
             for record, photo, proposals in zip(records[part], photos[part], found, strict=True):
-                best = proposals.objectness.argsort(descending=True, stable=True)[: self.config.detector.proposals]
-                row, region_crops = self._describe(record, photo, proposals[best].cpu())
+                row, region_crops = self._describe(record, photo, proposals.cpu())
                 rows.append(row)
                 crops += region_crops
         regions = [region for row in rows for region in row["regions"]]

@@ -26,11 +26,13 @@ Context = tuple[str, ...]
 FEWEST_SCENES = 60
 
 
-def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> dict[Context, list[str]]:
+def ask_scenes(
+    run: Run, regions: Stage, known: list[str], held_out: list[str], llm: NameClient
+) -> dict[Context, list[str]]:
     """Candidate scenes by context. The empty context has them all, so a folder with no known object has scenes too."""
     label = run.config.label
     contexts = sorted({(), *((name,) for name in known), *map(tuple, regions.summary["contexts"])})
-    chats = [scene_chat(context, label.n_bg, run.config.data.novel) for context in contexts]
+    chats = [scene_chat(context, label.n_bg, held_out) for context in contexts]
     answers = dict(zip(contexts, map(list, llm.ask("ask scenes", chats, label.n_q, label.n_bg)), strict=True))
     answers[()] = sorted({scene for scenes in answers.values() for scene in scenes})
     # Small models echo the question, and a known object is not a place.
@@ -44,9 +46,11 @@ def ask_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient) -> d
     return candidates
 
 
-def find_scenes(run: Run, regions: Stage, known: list[str], llm: NameClient, clip: ModelFiles, folder: str) -> Row:
+def find_scenes(
+    run: Run, regions: Stage, known: list[str], held_out: list[str], llm: NameClient, clip: ModelFiles, folder: str
+) -> Row:
     """The summary lists each pair of a context and a scene that some region chose, commonest first."""
-    candidates = ask_scenes(run, regions, known, llm)
+    candidates = ask_scenes(run, regions, known, held_out, llm)
     pairs: defaultdict[tuple[Context, str], Fraction] = defaultdict(Fraction)
     tried = passed = 0
     for shard_pairs, shard_tried in map_shards(

@@ -10,7 +10,7 @@ import torch
 from torchvision.ops import box_area, box_iou
 
 from bfdet_ray.config import LabelConfig
-from bfdet_ray.detectors.protocol import NMS_IOU
+from bfdet_ray.detectors.suppression import NMS_IOU
 from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.labelling.pool import Pool, score_boxes
 from bfdet_ray.runtime.run import Run, Stage

@@ -40,7 +40,7 @@ def build_vocabulary(
     label = run.config.label
     if (least := label.min_name_score) is None:  # Among more photos, a wrong name finds a better box by chance.
         least = round(min(0.35, 0.27 + 0.03 * math.log10(sum(regions.summary["shard_sizes"]))), 2)
-    roles = fixed_roles(run.config, known)
+    roles = fixed_roles(run.config, known, index.summary["held_out"])
     fixed, mentions = len(roles), discovery[1].summary["mentions"] if discovery else {}
     totals = rank_names(mentions)
     roles |= dict.fromkeys(without(totals, roles)[:MOST_CANDIDATES], "discovered")
@@ -70,13 +70,13 @@ def build_vocabulary(
     return {"merged": pool.merged, "gates": gates}
 
 
-def fixed_roles(config: Config, known: list[str]) -> dict[str, str]:
+def fixed_roles(config: Config, known: list[str], held_out: list[str]) -> dict[str, str]:
     """The names that no LLM gave, each with its role. A known name keeps its spelling when the user asks for it."""
     given = config.label.vocabulary or []
     asked = {name_key(name) for name in given}
     roles = {name: "given" if name_key(name) in asked else "known" for name in known}
     roles |= dict.fromkeys(without(given, known), "given")
-    return roles | dict.fromkeys(without(BACKGROUND_WORDS, [*roles, *config.data.novel]), "background")
+    return roles | dict.fromkeys(without(BACKGROUND_WORDS, [*roles, *held_out]), "background")
 
 
 def rank_names(mentions: dict[str, int]) -> dict[str, int]:

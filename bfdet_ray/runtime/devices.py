@@ -1,10 +1,14 @@
-"""The torch device of this process, and its precision."""
+"""The torch device of this process, its precision, and the other workers of its process group."""
 
 from __future__ import annotations
 
 import sys
+from typing import Any, TypeVar
 
 import torch
+from torch import distributed
+
+Value = TypeVar("Value")
 
 
 def best_device() -> torch.device:
@@ -29,6 +33,13 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
 
 
-def batch_size(device: torch.device, asked: int | None) -> int:
-    """One image already fills a CPU, and more would fall out of its cache."""
-    return asked or (32 if device.type == "cuda" else 1)
+def workers() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def from_all_workers(value: Value) -> list[Value]:
+    """Every worker's `value`, by rank. They must all call it."""
+    values: list[Any] = [value] * workers()
+    if workers() > 1:
+        distributed.all_gather_object(values, value)
+    return values

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from bfdet_ray.config.fields import CHECKPOINT_SUFFIXES
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime import storage
 
@@ -24,6 +25,11 @@ class ModelFiles:
     revision: str
 
     @property
+    def is_file(self) -> bool:
+        """Whether it is a released checkpoint, which is read in place, and not a folder."""
+        return self.source.endswith(CHECKPOINT_SUFFIXES)
+
+    @property
     def folder(self) -> str:
         if self.source.startswith("/"):
             return self.source
@@ -33,9 +39,13 @@ class ModelFiles:
 
 
 def pin(source: str) -> ModelFiles:
-    """Fix the version of a Hugging Face model or a stored folder. The revision goes into every cache key."""
+    """Fix the version of a Hugging Face model or a stored folder or file. The revision goes into every cache key."""
     if not source.startswith("/") and "://" not in source:
         return ModelFiles(source, Path(_snapshot(source, None)).name)
+    if source.endswith(CHECKPOINT_SUFFIXES):
+        if not storage.info(source).is_file:
+            raise BFDetError(f"the checkpoint {source} does not exist")
+        return ModelFiles(source, storage.fingerprint(storage.stamps(source)))
     if not storage.is_folder(source):
         raise BFDetError(f"the model folder {source} does not exist")
     files = storage.list_files(source)

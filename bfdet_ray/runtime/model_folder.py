@@ -20,6 +20,10 @@ def publish_model(source: str, folder: str, card: Row) -> None:
     storage.write_json(f"{folder}/{CARD}", card)
 
 
+def trained_names(card: Row) -> list[str]:
+    return [*card["known"], *card["learned"]]
+
+
 def open_model_folder(source: str) -> tuple[ModelFiles, Row]:
     """The files and the card of a model folder, or of the run folder that holds it."""
     for folder in (source, f"{source}/model"):

@@ -22,7 +22,7 @@ from bfdet_ray.runtime.storage import Row
 
 MARKER = "_DONE.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
-REVISION = 1
+REVISION = 2
 OWNED = ("config.yaml", "labels", "model", "metrics.json", "report.html", "checkpoints", "stages", "cache", "logs")
 
 
@@ -67,7 +67,9 @@ class Run:
             self._exits.callback(lambda log: storage.write_bytes(log, Path(local).read_bytes()), self.log)
         Path(local).parent.mkdir(parents=True, exist_ok=True)
         self._exits.enter_context(console.divert_output(self._exits.enter_context(Path(local).open("ab"))))  # noqa: SIM115
-        return self._exits.enter_context(connect(self.config.cluster, min_cpus=self.config.train.workers))
+        return self._exits.enter_context(
+            connect(self.config.cluster, min_cpus=max(self.config.train.workers, self.config.base.workers))
+        )
 
     def claim_folder(self) -> None:
         """Refuse a folder in which a run would overwrite somebody's files."""
@@ -107,6 +109,11 @@ class Run:
         done = storage.read_json(f"{folder}/{MARKER}")
         return Stage(key, folder, done["summary"]) if done["key"] == key else None
 
+    def key(self, name: str, inputs: list[object]) -> str:
+        return storage.fingerprint(name, REVISION, [part.key if isinstance(part, Stage) else part for part in inputs])
+
     def _place(self, name: str, inputs: list[object], publishes: str) -> tuple[str, str]:
-        key = storage.fingerprint(name, REVISION, [part.key if isinstance(part, Stage) else part for part in inputs])
-        return key, f"{self.folder}/{publishes.rpartition('/')[0] or f'stages/{name}-{key}'}"
+        key = self.key(name, inputs)
+        if publishes:
+            return key, f"{self.folder}/{publishes.rpartition('/')[0]}"
+        return key, f"{self.config.stages or f'{self.folder}/stages'}/{name}-{key}"

@@ -57,15 +57,22 @@ def list_files(folder: str) -> dict[str, str]:
     filesystem, path = resolve(folder)
     entries = filesystem.get_file_info(fs.FileSelector(path, recursive=True))
     try:
-        stamps = {
-            str(PurePosixPath(entry.path).relative_to(path)): f"{entry.size}-{entry.mtime_ns}"
-            for entry in entries
-            if entry.is_file
-        }
+        stamps = {str(PurePosixPath(entry.path).relative_to(path)): _stamp(entry) for entry in entries if entry.is_file}
     except UnicodeDecodeError as error:
         name = error.object.decode(errors="backslashreplace")
         raise BFDetError(f"the file name {name} is not UTF-8: rename the file") from None
     return dict(sorted(stamps.items()))
+
+
+def stamps(location: str | None) -> dict[str, str]:
+    """What changes when a file does, or any file of a folder."""
+    if not location:
+        return {}
+    return list_files(location) if is_folder(location) else {"": _stamp(info(location))}
+
+
+def _stamp(entry: fs.FileInfo) -> str:
+    return f"{entry.size}-{entry.mtime_ns}"
 
 
 def open_read(location: str) -> pa.NativeFile:

@@ -1,56 +1,34 @@
-"""What each step trains on. That depends on the seed, the step and the sample, and never on the worker."""
+"""Endless sequences of samples. Each depends on the seed and its position, and never on the worker."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bfdet_ray.config import Config
+from bfdet_ray.config import TrainConfig
 from bfdet_ray.data.augment import MIN_VISIBLE, View
-from bfdet_ray.data.images import load_photo
+from bfdet_ray.data.images import UnreadableImage, load_photo
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.features import FeatureCache, Input
-from bfdet_ray.detectors.protocol import Detector, Targets
+from bfdet_ray.detectors.lessons import Course, Targets
+from bfdet_ray.detectors.protocol import Detector
+from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.export import cut
-from bfdet_ray.labelling.packing import as_boxes
-from bfdet_ray.runtime.run import Stage
+from bfdet_ray.labelling.packing import as_boxes, unpack
 from bfdet_ray.runtime.storage import Row
+from bfdet_ray.training.order import WINDOW, epoch_length, epoch_order
+from bfdet_ray.training.photos import TrainingPhotos
 from bfdet_ray.training.step import Sample
 
-# Photos are shuffled within this many shuffled shards, so a worker holds only their tables.
-WINDOW = 32
-
-
-@dataclass(frozen=True)
-class TrainingPhotos:
-    """The labelled photos, less the ids that are `held_back` for validation."""
-
-    index: Stage
-    matches: Stage
-    held_back: frozenset[int]
-
-    def rows(self, shard: int, columns: list[str] | None = None) -> list[Row]:
-        return [row for row in self.matches.rows(shard, columns) if row["image_id"] not in self.held_back]
-
-    @cached_property
-    def shard_sizes(self) -> list[int]:
-        sizes = self.matches.summary["shard_sizes"]
-        return [len(self.rows(shard, ["image_id"])) for shard in range(len(sizes))] if self.held_back else sizes
-
-
-def epoch_order(shard_sizes: list[int], seed: int, epoch: int) -> np.ndarray:
-    """Every (shard, row) once, as [photos, 2]."""
-    random = np.random.default_rng([seed, epoch])
-    shards = random.permutation(len(shard_sizes))
-    windows = [
-        [(shard, row) for shard in shards[start : start + WINDOW] for row in range(shard_sizes[shard])]
-        for start in range(0, len(shards), WINDOW)
-    ]
-    return np.concatenate([random.permutation(window) for window in windows if window])
+MOST_UNREADABLE_IN_A_ROW = 20
+# CLIP's vector of a crop does not describe less of it than this.
+TEACHER_VISIBLE = 0.8
 
 
 def make_targets(view: View, known: list[Row], pseudo: list[Row], crowds: list[list[float]]) -> Targets:
@@ -66,53 +44,132 @@ def make_targets(view: View, known: list[Row], pseudo: list[Row], crowds: list[l
     return Targets(view.size, kept[0], kept[1], ignored, kept[2], kept[3])
 
 
-class Samples:
-    """An endless sequence of samples. `names` are the classifier's columns, of which the first `known` are known."""
+def with_masks(targets: Targets, view: View, known: list[Row]) -> Targets:
+    """`known` is as for `make_targets`, with a `segmentation` each."""
+    from bfdet_ray.data.masks import SIDE, box_mask  # Only the conda environment is sure to have pycocotools.
+
+    boxes = as_boxes([each["box"] for each in known])
+    rows = (view.boxes(boxes)[1] >= MIN_VISIBLE).nonzero()[:, 0]
+    drawn = np.array([box_mask(known[row]["segmentation"], known[row]["box"]) for row in rows], np.uint8)
+    masks = torch.from_numpy(drawn).reshape(-1, SIDE, SIDE)
+    return replace(targets, masks=masks.flip(2) if view.flipped else masks, mask_boxes=view.move(boxes[rows]))
+
+
+class Samples(ABC):
+    """Safe to read from several threads. A photo that cannot be decoded gives its place to the next."""
+
+    stream: int
+    cache: FeatureCache | None = None
+
+    def __init__(self, source: TrainingPhotos, train: TrainConfig, seed: int, detector: Detector, side: int) -> None:
+        self.source, self.augment, self.seed, self.detector, self.side = source, train.augment, seed, detector, side
+        self.photos = epoch_length(source.factors)
+        self.skipped: set[str] = set()
+        self._order = lru_cache(2)(lambda epoch: epoch_order(source.factors, seed, epoch))
+        self._shard = lru_cache(2 * WINDOW)(self._read_shard)
+        self._tables = threading.Lock()
+
+    def __getitem__(self, position: int) -> Sample:
+        for place in range(position, position + MOST_UNREADABLE_IN_A_ROW):
+            try:
+                return self._sample(*self._draw(place))
+            except UnreadableImage as error:
+                self.skipped.add(last := str(error))
+        raise BFDetError(f"{MOST_UNREADABLE_IN_A_ROW} images in a row cannot be read, such as {last}")
+
+    def _draw(self, position: int) -> tuple[Row, np.random.Generator]:
+        epoch, offset = divmod(position, self.photos)
+        with self._tables:
+            shard, row = self._order(epoch)[offset].tolist()
+            return self._shard(shard)[row], np.random.default_rng([self.seed, epoch, offset, self.stream])
+
+    def _sample(self, record: Row, random: np.random.Generator) -> Sample:
+        captions = _shuffled_captions(record, random)
+        view = View.draw(self.augment, (record["width"], record["height"]), random)
+
+        def pixels() -> Tensor:
+            photo = load_photo(f"{self.source.index.summary['images']}/{record['file_name']}")
+            return self.detector.preprocess(view.image(photo), self.side)
+
+        targets = replace(self._targets(record, view), captions=captions, photo=record["position"])
+        return Sample(record["file_name"], Input.fetch(self.cache, record, view.flipped, pixels), targets)
+
+    @abstractmethod
+    def _read_shard(self, shard: int) -> list[Row]: ...
+
+    @abstractmethod
+    def _targets(self, record: Row, view: View) -> Targets: ...
+
+
+class BoxSamples(Samples):
+    """Photos with their known boxes, and with the pseudo-labels from `min_score` up."""
+
+    stream = 1
 
     def __init__(
         self,
-        config: Config,
         source: TrainingPhotos,
-        names: list[str],
-        known: int,
+        train: TrainConfig,
+        seed: int,
         detector: Detector,
+        course: Course,
+        min_score: float,
         cache: FeatureCache | None,
     ) -> None:
-        self.config, self.source, self.index, self.known, self.detector = config, source, source.index, known, detector
-        self.columns = {name_key(name): column for column, name in enumerate(names)}
-        self.cache = None if config.train.augment == "jitter" else cache
-        self.sizes = source.shard_sizes
-        self.photos = sum(self.sizes)
-        self._order = lru_cache(2)(lambda epoch: epoch_order(self.sizes, config.seed, epoch))
-        self._shard = lru_cache(2 * WINDOW)(self._read_shard)
-
-    def __getitem__(self, position: int) -> Sample:
-        epoch, offset = divmod(position, self.photos)
-        shard, row = self._order(epoch)[offset].tolist()
-        record = self._shard(shard)[row]
-        random = np.random.default_rng([self.config.seed, epoch, offset, 1])
-        view = View.draw(self.config.train.augment, (record["width"], record["height"]), random)
-
-        def pixels() -> Tensor:
-            photo = load_photo(f"{self.index.summary['images']}/{record['file_name']}")
-            return self.detector.preprocess(view.image(photo))
-
-        targets = make_targets(view, record["known"], record["pseudo"], record["crowds"])
-        return Sample(record["file_name"], Input.fetch(self.cache, record, view.flipped, pixels), targets)
+        super().__init__(source, train, seed, detector, train.image_size or detector.side)
+        self.course, self.min_score, self.is_control = course, min_score, not train.bfdet_weight
+        self.columns = {name_key(name): column for column, name in enumerate(course.names)}
+        self.cache = cache if train.augment in ("none", "flip") else None
 
     def _read_shard(self, shard: int) -> list[Row]:
-        columns = ["file_name", "stamp", "position", "width", "height", "boxes", "names", "crowds"]
-        records, annotated = self.index.by_image(shard, columns), bool(self.index.summary["annotated"])
-        rows = []
-        for row in self.source.rows(shard):
-            record = records[row["image_id"]]
-            boxes = zip(record["boxes"], record["names"], strict=True)
-            known, pseudo = [{"box": box, "class": self.columns[name_key(name)]} for box, name in boxes], []
-            for label in cut(row["labels"], self.config.label.min_score):
+        rows = self.source.rows(shard, ["boxes", "names", "crowds", *["segmentations"] * self.detector.has_masks])
+        for row in rows:
+            shapes = row.pop("segmentations", [""] * len(row["boxes"]))
+            row["pseudo"] = []
+            row["known"] = [
+                {"box": box, "class": self.columns[name_key(name)], "segmentation": shape}
+                for box, name, shape in zip(row.pop("boxes"), row.pop("names"), shapes, strict=True)
+            ]
+            for label in cut(row.pop("labels", []), self.min_score):
                 column = self.columns.get(name_key(label["name"]))
-                if not annotated and column is not None and column < self.known:
-                    known.append({"box": label["box"], "class": column})
-                elif self.config.train.bfdet_weight:
-                    pseudo.append({"box": label["box"], "class": column})
-            rows.append(record | {"known": known, "pseudo": pseudo})
+                if not self.course.annotated and column is not None and column < len(self.course.known):
+                    row["known"].append({"box": label["box"], "class": column})
+                elif not self.is_control:
+                    row["pseudo"].append({"box": label["box"], "class": column})
         return rows
+
+    def _targets(self, record: Row, view: View) -> Targets:
+        targets = make_targets(view, record["known"], record["pseudo"], record["crowds"])
+        if self.detector.has_masks:
+            targets = with_masks(targets, view, record["known"])
+        if record.get("teacher_boxes"):
+            boxes, shares = view.boxes(as_boxes(record["teacher_boxes"]))
+            vectors, seen = unpack(record["teacher_vectors"], len(boxes)), shares >= TEACHER_VISIBLE
+            targets = replace(targets, teacher_boxes=boxes[seen], teacher_vectors=vectors[seen])
+        return targets
+
+
+class WeakSamples(Samples):
+    """Photos with captions or image labels."""
+
+    stream = 2
+
+    def __init__(self, source: TrainingPhotos, train: TrainConfig, seed: int, detector: Detector) -> None:
+        super().__init__(source, train, seed, detector, round((train.image_size or detector.side) * detector.weak_zoom))
+        if self.augment.endswith("jitter"):  # A strong crop would lose what the caption speaks of.
+            self.augment = "flip"
+
+    def first_caption(self, position: int) -> tuple[str, ...]:
+        """That of the sample at `position`, if it has any, without opening its photo."""
+        return _shuffled_captions(*self._draw(position))[:1]
+
+    def _read_shard(self, shard: int) -> list[Row]:
+        return self.source.rows(shard, ["captions", "labels"])
+
+    def _targets(self, record: Row, view: View) -> Targets:
+        return replace(make_targets(view, [], [], []), labels=tuple(record["labels"]))
+
+
+def _shuffled_captions(record: Row, random: np.random.Generator) -> tuple[str, ...]:
+    captions = record.get("captions", [])
+    return tuple(captions[row] for row in random.permutation(len(captions)))

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
-from bfdet_ray.config import TrainConfig
+from bfdet_ray.config import Schedule, TrainConfig
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.features import Input, backbone_features
-from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Targets
+from bfdet_ray.detectors.lessons import Course, Group, Targets, Totals
+from bfdet_ray.detectors.memory import Memory
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.method.loss import bfdet_loss, total_loss
+from bfdet_ray.runtime.devices import from_all_workers, workers
 
 WARM_UP = 0.1
-# A name's offset harms no other name, so it can learn faster than the heads.
-NAME_RATE = 3.0
-MAX_GRADIENT_NORM = 1.0
+MOMENTUM = 0.9
 
 
 @dataclass(frozen=True)
@@ -30,88 +33,119 @@ class Sample:
     targets: Targets
 
 
-def rate_factor(step: int, steps: int) -> float:
-    return min((step + 1) / max(1, WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass. `seed` decides what the detector draws at random in it."""
+
+    samples: list[Sample]
+    group: Group
+    seed: int = 0
+
+
+def rate_factor(step: int, steps: int, schedule: Schedule) -> float:
+    rising = (step + 1) / max(1, WARM_UP * steps if schedule.warm_up is None else schedule.warm_up)
+    if schedule.drops:
+        return min(rising, 0.1 ** sum(step >= round(share * steps) for share in schedule.drops))
+    return min(rising, (1 + math.cos(math.pi * step / steps)) / 2)
 
 
 class Objective(nn.Module):
-    """The losses of a worker's share of a batch. Their mean over workers is the whole batch's, however it is split."""
+    """A group's share of a step's losses. Their sum over the groups is the same however those are spread."""
 
-    def __init__(self, detector: Detector, names: Tensor, known: int, config: TrainConfig, regress: bool) -> None:
+    def __init__(self, detector: Detector, names: Tensor, config: TrainConfig) -> None:
         super().__init__()
-        self.detector, self.names, self.known, self.config, self.regress = detector, names, known, config, regress
-        self.offsets = nn.Parameter(torch.zeros_like(names))
+        self.detector, self.names, self.config = detector, names, config
+        self.offsets = nn.Parameter(torch.zeros_like(names), requires_grad=False)
 
-    def forward(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        targets = [sample.targets for sample in samples]
-        features = backbone_features(self.detector, [sample.input for sample in samples])
-        names = self.names + self.offsets
-        sums, regions, labels = self.detector.losses(features, targets, names, self.known, self.regress)
-        counts = self.names.new_tensor([sum(len(target.boxes) for target in targets), len(labels)])
-        boxes, pseudo_boxes = _mean_over_workers(counts).clamp(min=1 / _workers()).tolist()
-        weights = {PSEUDO_LOSS: self.config.bfdet_weight / (boxes + pseudo_boxes)}
-        own = {name: loss * weights.get(name, 1 / boxes) for name, loss in sums.items()}
-        bfdet = bfdet_loss(regions, names, labels, self.config.tau, pseudo_boxes)
-        return {"total": total_loss(own, bfdet, self.config.bfdet_weight), "bfdet": bfdet, **own}
+    def forward(self, batch: Batch, totals: Totals) -> dict[str, Tensor]:
+        features = backbone_features(self.detector, [sample.input for sample in batch.samples])
+        names, weight = self.names + self.offsets, self.config.bfdet_weight
+        own, regions, labels = self.detector.losses(features, batch.group, names, totals)
+        own = {name: loss * weight if name == PSEUDO_LOSS else loss for name, loss in own.items()}
+        bfdet = bfdet_loss(regions, names, labels, self.config.tau, totals.pseudo_boxes)
+        return {"total": total_loss(own, bfdet, weight), "bfdet": bfdet, **own}
 
 
 class Learner:
-    """Trains `detector` in place. Boxes are regressed only if `annotated`: its own boxes teach it nothing."""
+    """Trains `detector` in place."""
 
-    def __init__(
-        self, detector: Detector, names: list[str], known: int, annotated: bool, config: TrainConfig, steps: int
-    ) -> None:
-        self.detector, self.names, self.steps = detector, names, steps
-        objective = Objective(detector, detector.embed_names(names), known, config, annotated)
+    def __init__(self, detector: Detector, course: Course, config: TrainConfig, steps: int) -> None:
+        self.detector, self.course, self.config, self.steps = detector.train(), course, config, steps
+        objective = Objective(detector, detector.embed_names(course.names), config)
         self.offsets = objective.offsets
-        groups = [(parameters, share * config.rate) for parameters, share in detector.head_parameters(annotated)]
-        groups.append(([self.offsets], NAME_RATE * config.rate))
+        heads, backbone = detector.begin(course)
+        groups = [(parameters, share * config.rate) for parameters, share in heads]
+        if detector.name_rate:
+            groups.append(([self.offsets], detector.name_rate * config.rate))
         if config.scope == "all":
-            groups.append((detector.backbone_parameters(), config.backbone_rate or 2e-6))
+            groups.append((backbone, config.backbone_rate or detector.backbone_rate or config.rate))
         self.parameters = [parameter.requires_grad_() for parameters, _ in groups for parameter in parameters]
-        self.peak_rates = [rate for _, rate in groups]
-        self.optimiser = torch.optim.AdamW([{"params": group} for group, _ in groups], weight_decay=0, fused=True)
+        self.peak_rates = [rate * config.rate_scale for _, rate in groups]
+        self.optimiser = _optimiser([{"params": group} for group, _ in groups], config)
+        self.memories = [module for module in detector.modules() if isinstance(module, Memory)]
         self.objective: nn.Module = objective
-        if _workers() > 1:  # Every worker has loaded the same weights.
+        if workers() > 1:  # Every worker has built the same weights. Not every group reaches every head.
             self.objective = nn.parallel.DistributedDataParallel(
-                self.objective, init_sync=False, broadcast_buffers=False
+                objective, init_sync=False, broadcast_buffers=False, find_unused_parameters=True
             )
 
-    def step(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
-        """Update the weights, and return the whole batch's losses."""
-        for group, peak in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * rate_factor(step, self.steps)
-        losses = self.objective(samples)
+    def backward(self, batches: Sequence[Batch]) -> dict[str, float]:
+        """Leave the whole step's gradients on every worker, and return its losses. `batches` are this worker's."""
+        targets = [target for batch in batches for target in batch.group.targets]
+        counts = [sum(len(each.boxes) for each in targets), sum(len(each.pseudo_boxes) for each in targets)]
+        totals = Totals(*(max(1, sum(column)) for column in zip(*from_all_workers(counts), strict=True)))
         self.optimiser.zero_grad()
-        losses["total"].backward()
-        norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
-        means = _mean_over_workers(torch.stack(list(losses.values())).detach())
-        if not (norm.isfinite() and means.isfinite().all()):
-            images = ", ".join(sample.file_name for sample in samples)
-            raise BFDetError(f"training diverged at step {step + 1}, on a batch with {images}: lower train.rate")
+        parts = []
+        for batch in batches:
+            torch.manual_seed(batch.seed)
+            with nullcontext() if batch is batches[-1] or workers() == 1 else self.objective.no_sync():  # type: ignore[operator]
+                losses = self.objective(batch, totals)
+                (losses["total"] * workers()).backward()  # Workers' gradients are averaged.
+            parts.append((list(losses), torch.stack(list(losses.values())).detach()))
+        sums: Counter[str] = Counter()
+        for worker in from_all_workers([dict(zip(names, values.tolist(), strict=True)) for names, values in parts]):
+            for part in worker:
+                sums.update(part)
+        return dict(sums)
+
+    def step(self, step: int, batches: Sequence[Batch]) -> dict[str, float]:
+        """Update the weights, and return the whole step's losses."""
+        for group, peak in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * rate_factor(step, self.steps, self.config)
+        losses = self.backward(batches)
+        norm = nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm, foreach=True)
+        if not (norm.isfinite() and math.isfinite(losses["total"])):
+            images = ", ".join(sample.file_name for batch in batches for sample in batch.samples)
+            key = "base.rate" if self.course.base else "train.rate"
+            raise BFDetError(f"training diverged at step {step + 1}, on a batch with {images}: lower {key}")
         self.optimiser.step()
-        return dict(zip(losses, means.tolist(), strict=True))
+        for memory in self.memories:
+            memory.commit()
+        return losses
 
     def finish(self) -> None:
         """Hand the names' offsets to the detector."""
-        offsets = self.detector.name_offsets
-        for key, offset in zip(map(name_key, self.names), self.offsets.detach().cpu(), strict=True):
-            offsets[key] = offset + offsets.get(key, 0)
+        offsets = self.detector.eval().name_offsets
+        if self.detector.name_rate:
+            for key, offset in zip(map(name_key, self.course.names), self.offsets.detach().cpu(), strict=True):
+                offsets[key] = offset + offsets.get(key, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": [each.detach() for each in self.parameters], "optimiser": self.optimiser.state_dict()}
+        return {
+            "weights": [each.detach() for each in self.parameters],
+            "optimiser": self.optimiser.state_dict(),
+            "memories": [(memory.vectors, memory.photos) for memory in self.memories],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for parameter, weight in zip(self.parameters, state["weights"], strict=True):
             parameter.detach().copy_(weight)
         self.optimiser.load_state_dict(state["optimiser"])
+        for memory, stored in zip(self.memories, state["memories"], strict=True):
+            memory.restore(*stored)
 
 
-def _workers() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
-
-
-def _mean_over_workers(values: Tensor) -> Tensor:
-    if _workers() > 1:
-        distributed.all_reduce(values)
-    return values / _workers()
+def _optimiser(groups: list[dict[str, Any]], config: Schedule) -> torch.optim.Optimizer:
+    if config.optimiser == "sgd":
+        return torch.optim.SGD(groups, momentum=MOMENTUM, weight_decay=config.weight_decay, foreach=True)
+    return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)

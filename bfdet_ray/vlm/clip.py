@@ -16,8 +16,8 @@ from transformers.initialization import no_init_weights
 from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast, best_device
+from bfdet_ray.vlm.text import BATCH, by_length, end_states, project
 
-BATCH = 128
 MOST_SENTENCES = 200_000
 Key = TypeVar("Key")
 
@@ -57,16 +57,23 @@ class Clip:
         vectors = []
         for batch in torch.stack(list(crops)).split(BATCH):
             with autocast(self.device, self.precision):
-                vectors.append(self.model.encode_image((batch.to(self.device) / 255 - self.mean) / self.std))
+                vectors.append(self.model.encode_image(self._normalised(batch)))
         return F.normalize(torch.cat(vectors).float(), dim=-1).cpu()
+
+    @torch.no_grad()
+    def embed_patches(self, crops: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """A ViT's vector [N, D] for each crop and for its patches [N, D, S, S], on the model's device."""
+        visual = self.model.visual
+        with autocast(self.device, self.precision):
+            seen = visual.forward_intermediates(self._normalised(torch.stack(list(crops))), 1, False, True)
+        patches = torch.einsum("nwyx,wd->ndyx", seen["image_intermediates"][0].float(), visual.proj)
+        return seen["image_features"].float(), patches
 
     def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
         """Unit vectors [N, D] on the CPU, for one sentence or more. Each distinct sentence is encoded once."""
         if len(self._sentences) > MOST_SENTENCES:
             self._sentences.clear()
-        new = sorted(set(sentences) - self._sentences.keys(), key=lambda sentence: (len(sentence), sentence))
-        for start in range(0, len(new), BATCH):
-            batch = new[start : start + BATCH]
+        for batch in by_length([sentence for sentence in sentences if sentence not in self._sentences]):
             self._sentences.update(zip(batch, self._encode(self.tokenizer(batch).to(self.device)), strict=True))
         return torch.stack([self._sentences[sentence] for sentence in sentences])
 
@@ -80,19 +87,16 @@ class Clip:
     def embed_names(self, names: Sequence[str]) -> Tensor:
         return self.embed_sentences([f"a photo of a {name_key(name)}." for name in names])
 
+    def _normalised(self, crops: Tensor) -> Tensor:
+        return (crops.to(self.device) / 255 - self.mean) / self.std
+
     @torch.no_grad()
     def _encode(self, tokens: Tensor) -> Tensor:
         """In float32, so that a sentence's vector does not depend on the batch that first held it."""
         model = self.model
         if not (type(model) is open_clip.CLIP and model.attn_mask is not None and model.text_pool_type == "argmax"):
             return model.encode_text(tokens, normalize=True).cpu()
-        # A causal model cannot see the padding after the end token, which is most of the 77 positions.
-        ends = tokens.argmax(1)
-        length = int(ends.max()) + 1
-        states = model.token_embedding(tokens[:, :length]) + model.positional_embedding[:length]
-        states = model.transformer(states, attn_mask=model.attn_mask[:length, :length])
-        pooled, projection = model.ln_final(states[torch.arange(len(tokens)), ends]), model.text_projection
-        return F.normalize(projection(pooled) if callable(projection) else pooled @ projection, dim=-1).cpu()
+        return F.normalize(project(model, end_states(model, tokens)), dim=-1).cpu()
 
 
 @lru_cache(maxsize=1)

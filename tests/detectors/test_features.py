@@ -15,7 +15,7 @@ PHOTOS = [as_photo(Image.new("RGB", (2, 2), (number, 0, 0))) for number in range
 class Backbone:
     """Its features are FEATURES plus the photo's number, and it records each batch."""
 
-    device = torch.device("cpu")
+    device, cacheable = torch.device("cpu"), True
 
     def __init__(self):
         self.batches = []
@@ -24,6 +24,7 @@ class Backbone:
         return torch.tensor(image.getpixel((0, 0))[0])
 
     def features(self, pixels):
+        pixels = torch.stack(pixels)
         self.batches.append(pixels.tolist())
         return FEATURES + pixels[:, None, None]
 

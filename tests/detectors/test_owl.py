@@ -10,13 +10,14 @@ from PIL import Image
 from torch.testing import assert_close
 
 from bfdet_ray.detectors import load_detector, owl
-from bfdet_ray.detectors.protocol import Targets
+from bfdet_ray.detectors.lessons import Course, Group, Targets, Totals
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.hub import pin
 from tests.tiny import REAL_OWL, SIDE, tiny_owl
 
 CAT = Image.fromarray(skimage.data.chelsea())
 NAMES = ["cat", "traffic light", "eye"]
+COURSE = Course(NAMES[:2], NAMES[2:])
 
 
 @pytest.fixture(scope="module", params=["owlvit", "owlv2"])
@@ -72,7 +73,7 @@ def test_the_real_model_equals_transformers_own_and_finds_the_cat():
     folder = pin(REAL_OWL).folder
     detector = load(folder)
     ours = compare_with_transformers(detector, folder, CAT)
-    [(boxes, scores, classes)] = detector.detect(ours, [CAT.size], detector.embed_names(["dog", "Cat", "bus"]))
+    [(boxes, scores, classes, _)] = detector.detect(ours, [CAT.size], detector.vocabulary(["dog", "Cat", "bus"]))
     assert classes[0] == 1
     assert (boxes[0, 2:] - boxes[0, :2]).prod() > CAT.width * CAT.height / 2
     assert scores.tolist() == sorted(scores.tolist(), reverse=True)
@@ -102,11 +103,11 @@ def test_training_lowers_the_loss_and_what_was_learnt_is_saved(folder, tmp_path)
     known, pseudo = torch.tensor([[[20.0, 30, 200, 250]], [[300, 20, 400, 120]]])
     target = Targets(CAT.size, known, torch.tensor([0]), torch.zeros(0, 4), pseudo, torch.tensor([2]))
     optimiser = torch.optim.Adam(
-        [weight.requires_grad_() for group, _ in detector.head_parameters() for weight in group], 1e-2
+        [weight.requires_grad_() for group, _ in detector.begin(COURSE)[0] for weight in group], 1e-2
     )
     totals = []
     for _ in range(15):
-        losses, embeddings, classes = detector.losses(frozen, [target], names, known=2)
+        losses, embeddings, classes = detector.losses(frozen, Group([target]), names, Totals(1, 1))
         totals.append(sum(losses.values()))
         optimiser.zero_grad()
         totals[-1].backward()
@@ -117,8 +118,8 @@ def test_training_lowers_the_loss_and_what_was_learnt_is_saved(folder, tmp_path)
     detector.save(str(tmp_path))
     loaded = load(tmp_path)
     assert_close(
-        loaded.detect(features(loaded, CAT), [CAT.size], loaded.embed_names(NAMES)),
-        detector.detect(frozen, [CAT.size], names),
+        loaded.detect(features(loaded, CAT), [CAT.size], loaded.vocabulary(NAMES)),
+        detector.detect(frozen, [CAT.size], detector.vocabulary(NAMES)),
     )
     assert not {file.suffix for file in tmp_path.iterdir()} - {".json", ".txt", ".safetensors"}
 
@@ -127,8 +128,8 @@ def test_the_image_tower_can_train_and_text_vectors_cannot(folder):
     detector = load(folder)
     expected = features(detector, CAT)
     heads, backbone = (
-        {weight for group, _ in detector.head_parameters() for weight in group},
-        set(detector.backbone_parameters()),
+        {weight for group, _ in detector.begin(COURSE)[0] for weight in group},
+        set(detector.begin(COURSE)[1]),
     )
     assert heads.isdisjoint(backbone) and (heads | backbone).isdisjoint(detector.towers.text_model.parameters())
     for weight in backbone:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from pytest import approx
 
-from bfdet_ray.detectors.protocol import Targets
+from bfdet_ray.detectors.lessons import Targets
 from bfdet_ray.detectors.set_loss import assign, box_losses, class_losses, pair_tokens
 
 # Two tokens look at the top left, two at the bottom right, and one at nothing. Classes 0 and 1 are known, 2 is not.

@@ -24,7 +24,7 @@ def test_merging_follows_shared_boxes_and_annotations():
 
 def test_a_name_that_the_user_asks_for_is_never_a_rival():
     config = load_config(None, ["data.images=x", "label.vocabulary=Grass,person", "data.novel=sky"])
-    roles = fixed_roles(config, ["Person", "car"])
+    roles = fixed_roles(config, ["Person", "car"], config.data.novel)
     assert [roles.get(name) for name in ("Person", "car", "Grass", "grass", "sky", "wall")] == [
         *("given", "known", "given", None, None, "background")
     ]

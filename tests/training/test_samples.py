@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from bfdet_ray.data.augment import MIN_VISIBLE, View
 from bfdet_ray.data.images import Photo
 from bfdet_ray.detectors import load_detector
-from bfdet_ray.training.samples import epoch_order, make_targets
+from bfdet_ray.training.samples import make_targets
 from tests.tiny import SIDE, tiny_owl
 
 
@@ -52,12 +52,3 @@ def test_pseudo_boxes_follow_the_detectors_own_stretching_and_padding(tmp_path, 
     pixels = detector.preprocess(view.image(painted(size, box))).permute(1, 2, 0).numpy()
     on_input = targets.pseudo_boxes[0] / torch.tensor(detector._canvas(targets.size) * 2) * SIDE
     assert on_input.tolist() == pytest.approx(red_box(pixels), abs=1)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_an_epoch_holds_every_photo_once_in_an_order_that_follows_seed_and_epoch(seed):
-    sizes = [32, *np.random.default_rng(seed).integers(0, 33, 20 * seed).tolist()]
-    order = epoch_order(sizes, seed, 0).tolist()
-    assert sorted(order) == [[shard, row] for shard, size in enumerate(sizes) for row in range(size)]
-    assert order == epoch_order(sizes, seed, 0).tolist()
-    assert order not in (epoch_order(sizes, seed, 1).tolist(), epoch_order(sizes, seed + 1, 0).tolist())

@@ -6,14 +6,15 @@ import skimage.data
 import torch
 from PIL import Image
 
-from bfdet_ray.config import TrainConfig
+from bfdet_ray.config import TrainConfig, load_config
 from bfdet_ray.data.augment import View
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.detectors.features import FeatureCache, Input
+from bfdet_ray.detectors.lessons import Course, Group
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.hub import pin
 from bfdet_ray.training.samples import make_targets
-from bfdet_ray.training.step import Learner, Sample, rate_factor
+from bfdet_ray.training.step import Batch, Learner, Sample, rate_factor
 from tests.tiny import REAL_OWL
 
 COFFEE = Image.fromarray(skimage.data.coffee())
@@ -24,11 +25,14 @@ def batch(detector, cache=None, empty=False):
     known, pseudo = [{"box": [324, 66, 426, 326], "class": 0}], [{"box": [170, 16, 410, 306], "class": 2}]
     targets = make_targets(View((0, 0, *COFFEE.size)), *([[], []] if empty else [known, pseudo]), [])
     record = {"file_name": "coffee.png", "stamp": "1", "position": 0}
-    return [Sample("coffee.png", Input.fetch(cache, record, False, lambda: detector.preprocess(COFFEE)), targets)]
+    sample = Sample("coffee.png", Input.fetch(cache, record, False, lambda: detector.preprocess(COFFEE)), targets)
+    return [Batch([sample], Group([targets]))]
 
 
 def learner(folder, annotated=True, steps=6, **settings):
-    return Learner(load_detector("owl", folder), NAMES, 2, annotated, TrainConfig(**settings), steps)
+    return Learner(
+        load_detector("owl", folder), Course(NAMES[:2], NAMES[2:], annotated=annotated), TrainConfig(**settings), steps
+    )
 
 
 def train(one, steps, cache=None):
@@ -47,7 +51,7 @@ def test_cached_and_uncached_training_give_the_same_loss(tmp_path):
     folder, cache = pin(REAL_OWL).folder, FeatureCache(str(tmp_path), 10**9, 1)
     cached = learner(folder)
     assert train(cached, range(3), cache) == train(learner(folder), range(3))
-    assert batch(cached.detector, cache)[0].input.pixels is None
+    assert batch(cached.detector, cache)[0].samples[0].input.pixels is None
 
 
 def test_scope_all_trains_the_real_image_tower_and_never_the_text_tower():
@@ -100,8 +104,19 @@ def test_divergence_names_the_step_and_the_images(tiny):
 
 
 def test_the_rate_warms_up_and_decays():
-    assert [rate_factor(step, 100) for step in (0, 4, 50, 100)] == pytest.approx([0.1, 0.5, 0.5, 0])
-    assert rate_factor(0, 1) == 1
+    assert [rate_factor(step, 100, TrainConfig()) for step in (0, 4, 50, 100)] == pytest.approx([0.1, 0.5, 0.5, 0])
+    assert rate_factor(0, 1, TrainConfig()) == 1
+
+
+def test_the_papers_schedule_drops_after_6000_and_8000_steps():
+    train = load_config("configs/ov_coco/base.yaml").train
+    factors = [rate_factor(step, train.steps, train) for step in (499, 999, 5999, 6000, 7999, 8000)]
+    assert factors == pytest.approx([0.5, 1, 1, 0.1, 0.1, 0.01])
+
+
+@pytest.mark.parametrize(("optimiser", "rate"), [("sgd", 0.25), ("adamw", 0.5)])
+def test_the_rate_follows_the_batch(tiny, optimiser, rate):
+    assert learner(tiny, optimiser=optimiser, rate=1, rate_batch=32, batch_size=8).peak_rates[1] == rate
 
 
 @pytest.mark.gpu

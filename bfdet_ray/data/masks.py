@@ -1,0 +1,33 @@
+"""COCO segmentations as small bitmaps that are stretched over their boxes, so that they follow any change of view."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_masks
+
+# Four times the side of the largest mask that a head predicts.
+SIDE = 112
+
+
+def box_mask(segmentation: str, box: Sequence[float]) -> np.ndarray:
+    """uint8 [SIDE, SIDE] over `box`, from polygons or run lengths as JSON. It is all zero for an empty text."""
+    if not segmentation:
+        return np.zeros((SIDE, SIDE), np.uint8)
+    shape = json.loads(segmentation)
+    if isinstance(shape, list):
+        corner, zoom = np.array(box[:2]), SIDE / np.subtract(box[2:], box[:2])
+        polygons = [((np.reshape(points, (-1, 2)) - corner) * zoom).ravel().tolist() for points in shape]
+        return coco_masks.decode(coco_masks.merge(coco_masks.frPyObjects(polygons, SIDE, SIDE)))
+    if isinstance(shape["counts"], list):
+        shape = coco_masks.frPyObjects(shape, *shape["size"])
+    whole = Image.fromarray(coco_masks.decode(shape) * 255)
+    return (np.asarray(whole.resize((SIDE, SIDE), Image.Resampling.BILINEAR, tuple(box))) > 127).astype(np.uint8)  # type: ignore[arg-type]
+
+
+def run_lengths(mask: np.ndarray) -> str:
+    """The `counts` of COCO's compressed form of a bitmap [H, W]."""
+    return str(coco_masks.encode(np.asfortranarray(mask, np.uint8))["counts"].decode())

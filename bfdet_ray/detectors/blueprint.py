@@ -1,0 +1,47 @@
+"""All that is needed to build a two-stage detector again. It is stored beside the weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime import storage
+
+FILE = "detector.json"
+SETTINGS = ("kind", "host", "variant", "backbone", "clip", "masks", "image_size", "channels", "rois")
+PUBLISHED_ROIS = 512
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Its first fields are the `SETTINGS` of the same names in `detector`."""
+
+    kind: str
+    host: str
+    variant: str
+    backbone: str
+    clip: str
+    masks: bool
+    image_size: int
+    channels: int
+    rois: int
+    clip_config: dict[str, Any]  # CLIP's open_clip_config.json
+    captioned: bool = False  # BARON has another classifier when it learns from captions.
+    stride_in_1x1: bool = False  # As in Caffe's ResNet, which some released checkpoints use.
+    frozen_proposer: bool = False
+
+    @property
+    def lvis(self) -> bool:
+        return self.variant == "lvis"
+
+    def scaled(self, published: int, least: int = 1) -> int:
+        """A published number of boxes, in proportion to `rois`."""
+        return max(least, math.ceil(published * self.rois / PUBLISHED_ROIS))
+
+
+def read_blueprint(folder: str) -> Blueprint:
+    if not storage.exists(f"{folder}/{FILE}"):
+        raise BFDetError(f"{folder} has no {FILE}: give the model/ of a run with a detectron2 detector")
+    return Blueprint(**storage.read_json(f"{folder}/{FILE}"))

@@ -1,0 +1,1 @@
+"""The paper's two-stage detectors. Only this package imports detectron2."""

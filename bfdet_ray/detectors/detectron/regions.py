@@ -1,0 +1,98 @@
+"""A batch of images after the backbone, from which any box can be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
+from detectron2.structures import Boxes, ImageList
+from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+from torchvision.ops import clip_boxes_to_image
+
+from bfdet_ray.detectors.detectron.network import Network, Stage
+from bfdet_ray.detectors.proposer import Dense
+from bfdet_ray.runtime.devices import autocast
+
+IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+# Batches are padded to a multiple of this, so that a pyramid's levels fit and kernels see few shapes.
+PADDING = 32
+
+
+class ImageRegions:
+    """It is the hosts' `Regions`. Boxes are a tensor for each image, in the pixels of `pixels`."""
+
+    def __init__(self, network: Network, pixels: list[Tensor], precision: str) -> None:
+        self.network, self.pixels, self.precision = network, pixels, precision
+        self.sizes = [(each.shape[2], each.shape[1]) for each in pixels]
+        is_clip = network.blueprint.kind == "clip_c4"
+        self.maps = self._see(
+            network.backbone, network.blueprint.clip_config["preprocess_cfg"] if is_clip else IMAGENET
+        )
+
+    def fast(self) -> torch.autocast:
+        return autocast(self.pixels[0].device, self.precision)
+
+    @cached_property
+    def dense(self) -> Dense:
+        separate = self.network.proposer_backbone
+        maps = self._see(separate, IMAGENET) if separate else self.maps
+        with self.fast():
+            return self.network.proposer(maps)
+
+    @torch.no_grad()
+    def proposals(self, most: int) -> tuple[list[Tensor], list[Tensor]]:
+        boxes, logits = self.network.proposer.select(self.dense, self.sizes, most)
+        return boxes, [self.network.proposer.objectness(each) for each in logits]
+
+    def pool(self, boxes: Sequence[Tensor]) -> Tensor:
+        return self._pool(self.network.pooler, boxes)
+
+    def read(self, stage: Stage, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """One stage's projections [N, P] and box corrections [N, 4]."""
+        # The backbone learns from a cascade as much as it would from one stage.
+        pooled = _ScaleGradient.apply(self.pool(boxes), 1 / len(self.network.stages))
+        with self.fast():
+            features = stage.head(pooled)
+        return stage.projection(features.float()), stage.regressor(features.float())
+
+    @torch.no_grad()
+    def refine(self, stage: Stage, boxes: Sequence[Tensor], corrections: Tensor) -> list[Tensor]:
+        refined = stage.coder.apply_deltas(corrections, torch.cat(list(boxes))).split([len(each) for each in boxes])
+        return [clip_boxes_to_image(each, size[::-1]) for each, size in zip(refined, self.sizes, strict=True)]
+
+    def steps(self, boxes: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each stage's projections, with the boxes as it has refined them."""
+        for stage in self.network.stages:
+            projected, corrections = self.read(stage, boxes)
+            yield projected, (boxes := self.refine(stage, boxes, corrections))
+
+    def cascade(self, boxes: Sequence[Tensor]) -> Iterator[Tensor]:
+        return (projected for projected, _ in self.steps(boxes))
+
+    def embed(self, projected: Tensor) -> Tensor:
+        with self.fast():
+            return self.network.host.embed(projected)
+
+    def mask_logits(self, boxes: Sequence[Tensor]) -> Tensor:
+        """[N, S, S], each stretched over its box."""
+        network, pooled = self.network, self._pool(self.network.mask_pooler, boxes)
+        assert network.mask_head
+        with self.fast():
+            maps = network.stages[0].head.get_submodule("res5")(pooled) if network.c4 else pooled
+            return network.mask_head.layers(maps)[:, 0].float()
+
+    @cached_property
+    def _pooled_maps(self) -> list[Tensor]:
+        return [self.maps[level].float().contiguous() for level in self.network.levels]
+
+    def _pool(self, pooler: nn.Module, boxes: Sequence[Tensor]) -> Tensor:
+        return pooler(self._pooled_maps, [Boxes(each) for each in boxes]).contiguous(memory_format=torch.channels_last)
+
+    def _see(self, backbone: nn.Module, statistics: dict) -> dict[str, Tensor]:
+        mean, std = torch.tensor([statistics["mean"], statistics["std"]], device=self.pixels[0].device)[..., None, None]
+        images = ImageList.from_tensors([(each / 255 - mean) / std for each in self.pixels], PADDING).tensor
+        with self.fast():
+            return backbone(images.contiguous(memory_format=torch.channels_last))

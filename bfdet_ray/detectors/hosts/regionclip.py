@@ -1,0 +1,30 @@
+"""RegionCLIP's fine-tuning and inference. The backbone and the region head are CLIP's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES
+from torch import Tensor
+
+from bfdet_ray.detectors.blueprint import Blueprint
+from bfdet_ray.detectors.hosts.classifiers import SoftmaxHost
+from bfdet_ray.detectors.hosts.host import Regions
+from bfdet_ray.detectors.protocol import Vocabulary
+from bfdet_ray.vlm.text import TextTower
+
+
+class RegionClip(SoftmaxHost):
+    prompts = tuple(template("{}") for template in OPENAI_IMAGENET_TEMPLATES)
+    scale = 100.0
+    soft_nms_sigma = 0.5
+
+    def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
+        super().__init__(blueprint, text)
+        self.background_weight, self.focal_power = (0.8, 0.0) if blueprint.lvis else (0.2, 0.5)
+
+    def rescore(
+        self, scores: Tensor, regions: Regions, boxes: Sequence[Tensor], logits: Tensor, vocabulary: Vocabulary
+    ) -> Tensor:
+        # The published rule takes the logit, not its sigmoid. A negative one gives NaN there, which drops the box too.
+        return (scores * logits.clamp(min=0)[:, None]).sqrt() if self.blueprint.lvis else scores

@@ -1,0 +1,85 @@
+"""Where a two-stage detector's first weights come from. The driver pins and checks them without importing torch."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bfdet_ray.config import Config
+from bfdet_ray.detectors.blueprint import SETTINGS, Blueprint, read_blueprint
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime.hub import ModelFiles, pin
+
+if TYPE_CHECKING:
+    from bfdet_ray.detectors.protocol import Detector
+
+# Weights trained under other values of these would load, or fail to, and mean something else.
+STRUCTURE = ("kind", "backbone", "clip", "masks", "channels")
+# These hosts have one and the same classifier.
+SIGMOID_HOSTS = {"base", "detic", "vldet"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    blueprint: Blueprint
+    clip: ModelFiles
+    weights: ModelFiles | None
+    backbone: ModelFiles | None
+    proposer: ModelFiles | None
+    trust_pickle: bool
+    seed: int
+    precision: str
+
+    @property
+    def key(self) -> list[object]:
+        files = (self.clip, self.weights, self.backbone, self.proposer)
+        return [asdict(self.blueprint), [each and each.revision for each in files]]
+
+    def build(self) -> Detector:
+        from bfdet_ray.detectors.detectron.assembly import new_detector
+
+        return new_detector(self)
+
+
+def find_origin(config: Config) -> Origin:
+    detector = config.detector
+    clip = pin(str(detector.clip))
+    captioned = detector.host == "baron" and bool(config.data.captions)
+    settings = detector.model_dump(include=set(SETTINGS))
+    blueprint = Blueprint(**settings, clip_config=_clip_config(clip, config), captioned=captioned)
+    weights, proposer = (pin(source) if source else None for source in (detector.weights, detector.proposer))
+    if weights and proposer:
+        raise BFDetError("detector.weights holds its own proposer, so leave detector.proposer unset")
+    if weights and not weights.is_file:
+        _check_fit(read_blueprint(weights.source), blueprint)
+    if weights and weights.is_file and detector.host == "vild":
+        raise BFDetError("ViLD released no PyTorch checkpoint: leave detector.weights unset, or give a run's model/")
+    is_needed = not (weights or proposer) and detector.backbone_weights != "random"
+    backbone = pin(str(detector.backbone_weights)) if is_needed else None
+    return Origin(blueprint, clip, weights, backbone, proposer, detector.trust_pickle, config.seed, config.precision)
+
+
+def _clip_config(clip: ModelFiles, config: Config) -> dict:
+    try:
+        settings: dict = json.loads(Path(clip.folder, "open_clip_config.json").read_bytes())
+        text, vision = settings["model_cfg"]["text_cfg"], settings["model_cfg"]["vision_cfg"]
+    except (OSError, ValueError, KeyError):
+        raise BFDetError(f"detector.clip={clip.source} is not an open_clip model") from None
+    if set(text) - {"context_length", "vocab_size", "width", "heads", "layers"}:
+        raise BFDetError(f"detector.clip={clip.source} has another kind of text tower than OpenAI's CLIP")
+    is_resnet, detector = isinstance(vision.get("layers"), list), config.detector
+    if detector.kind == "clip_c4" and not (is_resnet and vision.get("image_size") == 224):
+        raise BFDetError(f"clip_c4 needs a 224-pixel ResNet CLIP, and detector.clip={clip.source} is not one")
+    if detector.host == "baron" and not config.data.captions and is_resnet:
+        raise BFDetError(f"baron learns from a ViT's patches, and detector.clip={clip.source} is a ResNet")
+    return settings
+
+
+def _check_fit(stored: Blueprint, wanted: Blueprint) -> None:
+    for key in (*STRUCTURE, *["host", "variant"] * (not {stored.host, wanted.host} <= SIGMOID_HOSTS)):
+        if getattr(stored, key) != getattr(wanted, key):
+            raise BFDetError(f"detector.weights was trained with detector.{key}={getattr(stored, key)}: set the same")
+    if stored.captioned != wanted.captioned:
+        raise BFDetError(f"detector.weights was trained {'with' if stored.captioned else 'without'} data.captions")

@@ -1,0 +1,123 @@
+"""The trained detector, its scores and the report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from bfdet_ray.checks import check_classes, check_locations
+from bfdet_ray.data.names import without
+from bfdet_ray.detectors import check_installed, load_detector
+from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.hub import ModelFiles
+from bfdet_ray.runtime.model_folder import CARD
+from bfdet_ray.runtime.run import Stage
+from bfdet_ray.runtime.storage import Row
+from bfdet_ray.stages.labelling import REPORT_FILE, LabellingStages
+
+if TYPE_CHECKING:
+    from bfdet_ray.detectors.protocol import Detector
+
+MODEL_FILE = f"model/{CARD}"
+METRICS_FILE = "metrics.json"
+
+
+class Stages(LabellingStages):
+    def check(self) -> None:
+        """All that can be refused before a model loads."""
+        config = self.config
+        check_installed(config.detector.kind)
+        check_locations(config)
+        check_classes(config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
+        # Reading these inputs checks them.
+        _ = self.weak_index, config.train.labels and self.matches, config.data.teacher_vectors and self.teacher
+        _ = config.detector.on_detectron and self.origin
+
+    @cached_property
+    def model(self) -> Stage:
+        return self.run.stage("model", self._model_inputs, self._train, MODEL_FILE)
+
+    @cached_property
+    def predictions(self) -> Stage | None:
+        if not (val := self.val_index):
+            return None
+
+        def build(folder: str) -> Row:
+            from bfdet_ray.evaluation.predictions import predict_index
+
+            model = ModelFiles(self.model.folder, self.model.key)
+            return predict_index(self.run, val, model, self.known, self.features(val), folder)
+
+        return self.run.stage("predictions", [self.model, val, self.config.detector.detections], build)
+
+    @cached_property
+    def metrics(self) -> Row:
+        """Scored and written to `metrics.json`."""
+        scores: Row = dict.fromkeys(("novel_ap50", "known_ap50", "ap50", "images"))
+        if (val := self.val_index) and (predictions := self.predictions):
+
+            def build(_: str) -> Row:
+                from bfdet_ray.evaluation.metrics import score_predictions
+
+                return score_predictions(val, predictions, self.known, self.held_out, self.config.evaluator)
+
+            scores = self.run.stage("scores", [predictions, self.config.evaluator], build).summary
+        metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
+        metrics["trained_on_validation"] = bool(self.in_validation) and not self.held_back
+        storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
+        return metrics
+
+    def write_report(self) -> str:
+        from bfdet_ray.reporting import page
+
+        # Asked only of a run that has a model, since the inputs include the teacher's stage.
+        trained = storage.exists(f"{self.run.folder}/{MODEL_FILE}") and self.run.finished(
+            "model", self._model_inputs, MODEL_FILE
+        )
+        readers = (*self.readers, self.weak_index, self.val_index, self.predictions if trained else None)
+        named = [] if self.config.train.labels else [*(self.discovery or ()), self.vocabulary]
+        facts = {
+            "labels": self.labels.summary,
+            "metrics": self.metrics if trained else None,
+            "gates": [gate for stage in (*named, self.labels) for gate in stage.summary["gates"]],
+            "merged": self.vocabulary.summary["merged"] if named else {},
+            "skipped": [line for stage in readers if stage for line in stage.summary["skipped"]],
+        }
+        location = f"{self.run.folder}/{REPORT_FILE}"
+        page.write_report(self.config, self.index, self.matches, facts, location)
+        return location
+
+    @property
+    def _model_inputs(self) -> list[object]:
+        return [self.labels, self.backbone_key, self.weak_index, self.teacher, self.training_key(self.config.train)]
+
+    def _train(self, folder: str) -> Row:
+        from bfdet_ray.training.job import Job
+        from bfdet_ray.training.loop import Places, train_detector
+        from bfdet_ray.training.photos import TrainingPhotos
+
+        config, train, weak = self.config, self.config.train, self.weak_index
+        course = replace(
+            self.course(base=False),
+            # Eq. 14's C is the known names and these. The control has none.
+            learned=sorted(without(self.labels.summary["counts"], self.known)) if train.bfdet_weight else [],
+            weak_names=weak.summary["names"] if weak else [],
+            teacher=self.origin.clip if config.detector.on_detectron else None,
+        )
+        photos = TrainingPhotos(
+            self.index, self.matches, self.teacher, frozenset(self.held_back), train.repeat_threshold
+        )
+        opener = partial(_open, config.detector.kind, self.weights, config.precision)
+        job = Job(
+            config, train, course, opener, photos, TrainingPhotos(weak) if weak else None, self.features(self.index)
+        )
+        key = self.run.key("model", self._model_inputs)
+        summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
+        self.withdraw(REPORT_FILE, METRICS_FILE)
+        return summary
+
+
+def _open(kind: str, weights: ModelFiles, precision: str) -> Detector:
+    """On a worker, which may first have to download the folder."""
+    return load_detector(kind, weights.folder, precision)

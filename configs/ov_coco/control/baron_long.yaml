@@ -1,0 +1,3 @@
+extends: ../baron_long.yaml
+output: ~/bfdet-runs/ov_coco/baron_long_control
+train.bfdet_weight: 0

@@ -1,0 +1,4 @@
+extends: ../base.yaml
+output: ~/bfdet-runs/ov_coco/base_control
+stages: ../base/stages
+train.bfdet_weight: 0

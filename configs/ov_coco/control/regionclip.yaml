@@ -1,0 +1,4 @@
+extends: ../regionclip.yaml
+output: ~/bfdet-runs/ov_coco/regionclip_control
+stages: ../regionclip/stages
+train.bfdet_weight: 0

@@ -1,0 +1,4 @@
+extends: ../baron.yaml
+output: ~/bfdet-runs/ov_lvis/baron_control
+stages: ../baron/stages
+train.bfdet_weight: 0

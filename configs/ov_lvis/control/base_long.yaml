@@ -1,0 +1,3 @@
+extends: ../base_long.yaml
+output: ~/bfdet-runs/ov_lvis/base_long_control
+train.bfdet_weight: 0

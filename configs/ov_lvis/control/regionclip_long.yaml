@@ -1,0 +1,3 @@
+extends: ../regionclip_long.yaml
+output: ~/bfdet-runs/ov_lvis/regionclip_long_control
+train.bfdet_weight: 0

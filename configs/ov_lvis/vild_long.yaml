@@ -1,0 +1,14 @@
+extends: vild.yaml
+output: ~/bfdet-runs/ov_lvis/vild_long
+stages: ../vild/stages
+train:
+  optimiser: sgd
+  max_gradient_norm: 35
+  workers: 32
+  steps: 180000
+  batch_size: 256
+  rate_batch: 256
+  group_size: 8
+  rate: 0.32
+  drops: [0.9, 0.95, 0.975]
+  weight_decay: 4e-5

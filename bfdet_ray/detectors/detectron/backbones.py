@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bfdet_ray.detectors.blueprint import Blueprint
-from bfdet_ray.vlm.attention_pool import pool_regions
+from bfdet_ray.detectors.detectron.c4_heads import ClipHead
 
 SWINS = {"swin_t": ("swin_tiny_patch4_window7_224", 0.2), "swin_b": ("swin_base_patch4_window7_224", 0.3)}
 RES = ["res2", "res3", "res4", "res5"]
@@ -25,10 +25,12 @@ RES = ["res2", "res3", "res4", "res5"]
 class FoldedConv(Conv2d):
     """A convolution with its frozen batch norm folded into the weights, which saves two passes over its output."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def folded(self) -> tuple[Tensor, Tensor]:
         scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
-        weight, bias = self.weight * scale[:, None, None, None], self.norm.bias - self.norm.running_mean * scale
-        return F.conv2d(inputs, weight, bias, self.stride, self.padding)
+        return self.weight * scale[:, None, None, None], self.norm.bias - self.norm.running_mean * scale
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.conv2d(inputs, *self.folded(), self.stride, self.padding)
 
 
 def resnet(blueprint: Blueprint, outputs: list[str]) -> tuple[ResNet, nn.Sequential]:
@@ -98,24 +100,6 @@ class ClipResNet(Backbone):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return {"res4": self.body.layer3(self.body.layer2(self.body.layer1(self.body.stem(images))))}
-
-
-class Res5Head(nn.Module):
-    def __init__(self, res5: nn.Module) -> None:
-        super().__init__()
-        self.res5 = res5
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        return self.res5(pooled).mean((2, 3))
-
-
-class ClipHead(Res5Head):
-    def __init__(self, res5: nn.Module, pool: nn.Module) -> None:
-        super().__init__(res5)
-        self.attnpool = pool
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        return pool_regions(self.attnpool, self.res5(pooled))
 
 
 def is_early(name: str) -> bool:

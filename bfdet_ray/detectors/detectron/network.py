@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.box_regression import Box2BoxTransform
-from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead, MaskRCNNConvUpsampleHead
 from torch import nn
 
 from bfdet_ray.detectors.blueprint import Blueprint
 from bfdet_ray.detectors.centernet import CenterNet
-from bfdet_ray.detectors.detectron.backbones import ClipResNet, Res5Head, pyramid, resnet
+from bfdet_ray.detectors.detectron.backbones import ClipResNet, pyramid, resnet
+from bfdet_ray.detectors.detectron.c4_heads import Res5Head
 from bfdet_ray.detectors.detectron.rpn import Rpn
 from bfdet_ray.detectors.hosts import Host, host_class
 from bfdet_ray.detectors.proposer import Proposer
 from bfdet_ray.vlm.text import TextTower
 
 CASCADE_IOUS = (0.6, 0.7, 0.8)
+# The bins that a pyramid's heads see of a region.
+BOX_SIDE, MASK_SIDE = 7, 14
 
 
 class Stage(nn.Module):
@@ -52,18 +54,14 @@ class Network(nn.Module):
             head, width = self.backbone.take_head(), self.host.text.output_width
         else:
             self.backbone, head, width = body, Res5Head(res5), res5[-1].out_channels
-        self.levels = ["res4"]
-        self.pooler = self.mask_pooler = self._pooler(14)
         self._add_masks(ShapeSpec(2 * self.backbone.output_shape()["res4"].channels, 7, 7), convolutions=0)
         return [Stage(head, width, self.host)]
 
     def _pyramid(self) -> list[Stage]:
         blueprint, channels = self.blueprint, self.blueprint.channels
         self.backbone = pyramid(blueprint)
-        self.levels = [level for level in self.backbone.output_shape() if level <= "p5"]
-        self.pooler, self.mask_pooler = self._pooler(7), self._pooler(14)
-        self._add_masks(ShapeSpec(channels, 14, 14), convolutions=4)
-        pooled, width = ShapeSpec(channels, 7, 7), 4 * channels
+        self._add_masks(ShapeSpec(channels, MASK_SIDE, MASK_SIDE), convolutions=4)
+        pooled, width = ShapeSpec(channels, BOX_SIDE, BOX_SIDE), 4 * channels
         if blueprint.kind == "centernet2":
             self.proposer = CenterNet(blueprint)
             heads = [FastRCNNConvFCHead(pooled, conv_dims=[], fc_dims=[width] * 2) for _ in CASCADE_IOUS]
@@ -72,10 +70,6 @@ class Network(nn.Module):
         # Group norm, where ViLD and BARON have SyncBN: a batch's statistics would depend on the number of workers.
         head = FastRCNNConvFCHead(pooled, conv_dims=[channels] * 4, fc_dims=[width] * 2, conv_norm="GN")
         return [Stage(head, width, self.host)]
-
-    def _pooler(self, side: int) -> ROIPooler:
-        shapes = self.backbone.output_shape()
-        return ROIPooler(side, [1 / shapes[level].stride for level in self.levels], 0, "ROIAlignV2")
 
     def _add_masks(self, shape: ShapeSpec, convolutions: int) -> None:
         if self.blueprint.masks:

@@ -7,13 +7,15 @@ from functools import cached_property
 
 import torch
 from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
-from detectron2.structures import Boxes, ImageList
+from detectron2.structures import ImageList
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
-from bfdet_ray.detectors.detectron.network import Network, Stage
+from bfdet_ray.detectors.detectron.c4_heads import Reader
+from bfdet_ray.detectors.detectron.network import BOX_SIDE, MASK_SIDE, Network, Stage
 from bfdet_ray.detectors.proposer import Dense
+from bfdet_ray.detectors.roi_align import Pyramid
 from bfdet_ray.runtime.devices import autocast
 
 IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
@@ -47,13 +49,18 @@ class ImageRegions:
         boxes, logits = self.network.proposer.select(self.dense, self.sizes, most)
         return boxes, [self.network.proposer.objectness(each) for each in logits]
 
-    def pool(self, boxes: Sequence[Tensor]) -> Tensor:
-        return self._pool(self.network.pooler, boxes)
+    def pool(self, boxes: Sequence[Tensor], side: int = BOX_SIDE) -> Tensor:
+        """What a head sees of the boxes. On C4 that is res5's output, for the mask head too."""
+        if not self.network.c4:
+            return self._pyramid.pool(boxes, side)
+        with self.fast():
+            return self._res5(boxes)
 
     def read(self, stage: Stage, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """One stage's projections [N, P] and box corrections [N, 4]."""
-        # The backbone learns from a cascade as much as it would from one stage.
-        pooled = _ScaleGradient.apply(self.pool(boxes), 1 / len(self.network.stages))
+        pooled, stages = self.pool(boxes), len(self.network.stages)
+        if stages > 1:  # The backbone learns from a cascade as much as it would from one stage.
+            pooled = _ScaleGradient.apply(pooled, 1 / stages)
         with self.fast():
             features = stage.head(pooled)
         return stage.projection(features.float()), stage.regressor(features.float())
@@ -78,18 +85,19 @@ class ImageRegions:
 
     def mask_logits(self, boxes: Sequence[Tensor]) -> Tensor:
         """[N, S, S], each stretched over its box."""
-        network, pooled = self.network, self._pool(self.network.mask_pooler, boxes)
-        assert network.mask_head
+        assert self.network.mask_head
+        pooled = self.pool(boxes, MASK_SIDE)
         with self.fast():
-            maps = network.stages[0].head.get_submodule("res5")(pooled) if network.c4 else pooled
-            return network.mask_head.layers(maps)[:, 0].float()
+            return self.network.mask_head.layers(pooled)[:, 0].float()
 
     @cached_property
-    def _pooled_maps(self) -> list[Tensor]:
-        return [self.maps[level].float().contiguous() for level in self.network.levels]
+    def _pyramid(self) -> Pyramid:
+        levels = {level: shape.stride for level, shape in self.network.backbone.output_shape().items() if level <= "p5"}
+        return Pyramid([self.maps[level] for level in levels], list(levels.values()))
 
-    def _pool(self, pooler: nn.Module, boxes: Sequence[Tensor]) -> Tensor:
-        return pooler(self._pooled_maps, [Boxes(each) for each in boxes]).contiguous(memory_format=torch.channels_last)
+    @cached_property
+    def _res5(self) -> Reader:
+        return self.network.stages[0].head.reader(self.maps["res4"])  # type: ignore[operator]
 
     def _see(self, backbone: nn.Module, statistics: dict) -> dict[str, Tensor]:
         mean, std = torch.tensor([statistics["mean"], statistics["std"]], device=self.pixels[0].device)[..., None, None]

@@ -70,6 +70,8 @@ class TextTower(nn.Module):
 
         Returns the state of each end token [N, W], and of each word in its first place [N, L, W].
         """
+        if not len(words):
+            return words.sum(1), words
         order, counts, rows = (~kept).argsort(dim=1, stable=True), kept.sum(1), torch.arange(len(words))
         start, end = self.model.token_embedding.weight[START : END + 1]
         longest = int(counts.max())

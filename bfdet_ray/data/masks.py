@@ -11,6 +11,8 @@ from pycocotools import mask as coco_masks
 
 # Four times the side of the largest mask that a head predicts.
 SIDE = 112
+# Drawing takes memory in proportion to a polygon's perimeter, which a sliver of a box would magnify without limit.
+REACH = 1000 * SIDE
 
 
 def box_mask(segmentation: str, box: Sequence[float]) -> np.ndarray:
@@ -20,7 +22,8 @@ def box_mask(segmentation: str, box: Sequence[float]) -> np.ndarray:
     shape = json.loads(segmentation)
     if isinstance(shape, list):
         corner, zoom = np.array(box[:2]), SIDE / np.subtract(box[2:], box[:2])
-        polygons = [((np.reshape(points, (-1, 2)) - corner) * zoom).ravel().tolist() for points in shape]
+        moved = ((np.reshape(points, (-1, 2)) - corner) * zoom for points in shape)
+        polygons = [points.clip(-REACH, REACH).ravel().tolist() for points in moved]
         return coco_masks.decode(coco_masks.merge(coco_masks.frPyObjects(polygons, SIDE, SIDE)))
     if isinstance(shape["counts"], list):
         shape = coco_masks.frPyObjects(shape, *shape["size"])

@@ -26,7 +26,7 @@ def soften(
 ) -> tuple[Tensor, Tensor]:
     """Gaussian soft-NMS: the indices and lowered scores of the `most` best, best first."""
     device = boxes.device
-    boxes, classes, left = boxes.cpu(), classes.cpu(), (scores * _candidates(boxes, scores, floor)).cpu()
+    boxes, classes, left = boxes.cpu(), classes.cpu(), scores.where(_candidates(boxes, scores, floor), 0).cpu()
     kept, lowered = [], []
     for _ in range(min(most, len(left))):
         if (score := float(left[best := int(left.argmax())])) <= floor:

@@ -34,7 +34,7 @@ class Centres(NamedTuple):
     heat: Tensor  # [A]
     regressed: Tensor  # [A] whether it is next to the centre of a box of its level, and inside it
     boxes: Tensor  # [A, 4] the nearest such box
-    ignored: Tensor  # [A] whether it is in a crowd, or in a pseudo-box of its level
+    ignored: Tensor  # [A] whether it is in a crowd or in a pseudo-box of its level, or holds the centre of either
 
 
 def cells(level: str, height: int, width: int, device: torch.device | None = None) -> Tensor:
@@ -47,14 +47,16 @@ def cells(level: str, height: int, width: int, device: torch.device | None = Non
 
 @torch.no_grad()
 def centre_targets(places: Tensor, target: Targets) -> Centres:
-    points, strides, boxes = places[:, None, :2], places[:, None, 2:3], target.boxes
+    points, boxes = places[:, None, :2], target.boxes
     ignored = _contains(target.crowds, places).any(1)
     ignored |= (_contains(target.pseudo_boxes, places) & _for_level(target.pseudo_boxes, places)).any(1)
+    # A small box may hold no cell's middle. And on no level is an annotated box's centre a negative.
+    ignored |= (_cells_away(torch.cat([target.crowds, target.pseudo_boxes]), places) == 0).any(1)
     if not len(boxes):
         nothing = torch.zeros_like(ignored)
         return Centres(nothing.nonzero()[:, 0], nothing.float(), nothing, places.new_zeros(len(places), 4), ignored)
     centres, for_level = (boxes[:, :2] + boxes[:, 2:]) / 2, _for_level(boxes, places)
-    cells_away = ((centres / strides).floor() - (points / strides).floor()).abs().amax(-1)
+    cells_away = _cells_away(boxes, places)
     distances = (points - centres).square().sum(-1) * (cells_away > 0) / (2 * box_area(boxes) / 81).clamp(min=16)
     near = (cells_away <= 1) & for_level & _contains(boxes, places)
     nearest = distances.masked_fill(~near, math.inf).argmin(1)
@@ -121,6 +123,12 @@ class CenterNet(Proposer):
             "objectness": torch.stack(heat).sum() / max(positives, 1),
             "proposal_box": overlap.sum() / max(len(overlap), 1),
         }
+
+
+def _cells_away(boxes: Tensor, places: Tensor) -> Tensor:
+    """[A, G] how many steps, which may be diagonal, lead from each cell to the one that holds a box's centre."""
+    centres, strides = (boxes[:, :2] + boxes[:, 2:]) / 2, places[:, None, 2:3]
+    return ((centres / strides).floor() - (places[:, None, :2] / strides).floor()).abs().amax(-1)
 
 
 def _contains(boxes: Tensor, places: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ class SoftmaxHost(Host):
 
     learns_background = False
     background_weight = 1.0
+    # Whether the loss is divided by the sum of the regions' weights, and not by their number.
+    weighted_mean = False
     focal_power = 0.0
 
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
@@ -68,7 +70,8 @@ class SoftmaxHost(Host):
         losses = F.cross_entropy(F.pad(self.logits(vectors, known), (0, 1)), classes, reduction="none")
         # Clamped, because the root's slope is infinite where the loss is zero.
         losses = losses * (-torch.expm1(-losses)).clamp(min=1e-12) ** self.focal_power
-        return (losses * torch.where(classes == len(known), self.background_weight, 1)).sum() / max(len(classes), 1)
+        weights = torch.where(classes == len(known), self.background_weight, 1)
+        return (losses * weights / (weights.sum() if self.weighted_mean else len(classes))).sum()
 
     def probabilities(self, vectors: Tensor, names: Tensor, temperature: float = 1.0) -> Tensor:
         return F.pad(self.logits(vectors, names) / temperature, (0, 1)).softmax(1)[:, :-1]

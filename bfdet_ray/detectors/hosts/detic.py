@@ -38,6 +38,7 @@ class WeaklySupervised(SigmoidHost):
     """What Detic and VLDet share: a second vocabulary, and the caption loss."""
 
     weak_zoom = 0.5
+    negative_weight = 1.0  # Of another image's caption.
 
     def use_names(self, names: Sequence[str]) -> None:
         self.weak_vectors = self.embed_names([name_key(name) for name in names])
@@ -48,21 +49,22 @@ class WeaklySupervised(SigmoidHost):
 
     def caption_losses(self, wholes: Sequence[Tensor], group: Group, others: Sequence[str]) -> dict[str, Tensor]:
         """`wholes` are each stage's vectors of the whole images. `others` are negatives beside the group's captions."""
-        own = [target.captions[0] for target in group.targets if target.captions]
-        if not own:
+        rows = [row for row, target in enumerate(group.targets) if target.captions]
+        if not rows:
             return {}
+        own = [group.targets[row].captions[0] for row in rows]
         captions = list(dict.fromkeys([*own, *others]))
         vectors = self.text.embed(captions)
         columns = torch.tensor([captions.index(caption) for caption in own], device=vectors.device)
-        negative_weight = 0.125 if self.blueprint.lvis else 1.0
-        losses = [caption_loss(self.logits(each, vectors), columns, negative_weight) for each in wholes]
+        losses = [caption_loss(self.logits(each[rows], vectors), columns, self.negative_weight) for each in wholes]
         return {"caption": WEAK_WEIGHT * torch.stack(losses).sum()}
 
 
 class Detic(WeaklySupervised):
     def begin(self, course: Course) -> None:
         super().begin(course)
-        if course.weak_names:
+        self.negative_weight = 0.125 if self.blueprint.lvis else 1.0
+        if not course.base:
             self.use_names(course.known + without(course.weak_names, course.known))
 
     def further_losses(self, regions: Regions, group: Group, known: Tensor) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ class RegionClip(SoftmaxHost):
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
         super().__init__(blueprint, text)
         self.background_weight, self.focal_power = (0.8, 0.0) if blueprint.lvis else (0.2, 0.5)
+        self.weighted_mean = blueprint.lvis
 
     def rescore(
         self, scores: Tensor, regions: Regions, boxes: Sequence[Tensor], logits: Tensor, vocabulary: Vocabulary

@@ -13,7 +13,15 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import roi_align
 
 from bfdet_ray.detectors.blueprint import Blueprint
-from bfdet_ray.detectors.hosts.bags import choose_seeds, draw_bags, enclosing, sine_code, within
+from bfdet_ray.detectors.hosts.bags import (
+    choose_seeds,
+    choose_subjects,
+    draw_bags,
+    draw_orders,
+    enclosing,
+    sine_code,
+    within,
+)
 from bfdet_ray.detectors.hosts.classifiers import SigmoidHost, SoftmaxHost
 from bfdet_ray.detectors.hosts.contrast import Contrast
 from bfdet_ray.detectors.hosts.host import Host, Regions
@@ -62,9 +70,9 @@ class Baron(Host):
         """Each of `bags` holds rows of all the images' `boxes`."""
         projected, corners = next(regions.cascade(boxes)), torch.cat(list(boxes))
         frames = torch.stack([enclosing(corners[bag]) for bag in bags])
-        numbered = [(number, bag) for number, bag in enumerate(bags) for _ in range(min(orders, len(bag)))]
+        numbered = [(number, order) for number, bag in enumerate(bags) for order in draw_orders(bag, orders)]
         owners = torch.tensor([number for number, _ in numbered], device=corners.device)
-        rows = pad_sequence([bag[torch.randperm(len(bag))] for _, bag in numbered], True, -1).to(corners.device)
+        rows = pad_sequence([order for _, order in numbered], True, -1).to(corners.device)
         places = self.positions(sine_code(within(corners[rows], frames[owners, None]), self.text.width))
         words = (projected[rows] + places).unflatten(2, (self.words, -1))
         present = rows >= 0
@@ -93,7 +101,7 @@ class BaronOnCrops(Baron, SoftmaxHost):
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
         super().__init__(blueprint, text)
         self.scale, bag_scale, region_scale = (100.0, 20, 30) if blueprint.lvis else (50.0, 30, 50)
-        self.background_weight = 0.7 if blueprint.kind == "mask_rcnn_fpn" else 1.0
+        self.background_weight = 0.7 if blueprint.kind == "mask_rcnn_fpn" and not blueprint.lvis else 1.0
         self.bag_contrast = Contrast(bag_scale, text.output_width)
         self.region_contrast = Contrast(region_scale, text.output_width)
 
@@ -132,10 +140,10 @@ class BaronOnCrops(Baron, SoftmaxHost):
 
 
 class BaronOnCaptions(Baron, SigmoidHost):
-    """An image's best proposals and the whole of it make one bag, which learns the image's captions."""
+    """An image's likely objects and the whole of it make one bag, which learns the image's captions."""
 
     scale = 25.0
-    PROPOSALS, ORDERS, CAPTION_SCALE, CAPTION_WEIGHT = 10, 4, 30, 10.0
+    CANDIDATES, PROPOSALS, ORDERS, CAPTION_SCALE, CAPTION_WEIGHT = 128, 10, 4, 30, 10.0
 
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
         super().__init__(blueprint, text)
@@ -146,16 +154,16 @@ class BaronOnCaptions(Baron, SigmoidHost):
         return self.training_bias.expand(len(vectors))
 
     def further_losses(self, regions: Regions, group: Group, known: Tensor) -> dict[str, Tensor]:
-        if not group.weak:
+        if not (group.weak and any(target.captions for target in group.targets)):
             return {}
-        proposals, _ = regions.proposals(self.PROPOSALS)
         boxes = [
-            torch.cat([each, whole_image(size, each)]) for each, size in zip(proposals, regions.sizes, strict=True)
+            torch.cat([choose_subjects(each, objectness, size, self.PROPOSALS), whole_image(size, each)])
+            for each, objectness, size in zip(*regions.proposals(self.CANDIDATES), regions.sizes, strict=True)
         ]
         starts = [0, *accumulate(map(len, boxes))]
         read = self.read_bags(regions, boxes, list(map(torch.arange, starts, starts[1:])), self.ORDERS)
         captions = self.text.embed([caption for target in group.targets for caption in target.captions])
         captioned = read.bags.new_tensor([target.photo for target in group.targets for _ in target.captions])
         photos = read.bags.new_tensor([target.photo for target in group.targets])[read.bags]
-        loss = self.contrast(read.vectors, captions, photos[:, None] == captioned, photos, captioned, group.number)
+        loss = self.contrast.by_photo(read.vectors, captions, photos, captioned, group.number)
         return {"caption": self.CAPTION_WEIGHT * loss}

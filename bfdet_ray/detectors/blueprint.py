@@ -31,6 +31,11 @@ class Blueprint:
     captioned: bool = False  # BARON has another classifier when it learns from captions.
     stride_in_1x1: bool = False  # As in Caffe's ResNet, which some released checkpoints use.
     frozen_proposer: bool = False
+    # Other ways in which released checkpoints are built.
+    pad_before_shift: bool = False  # Detic's Swin.
+    hidden_regressor: bool = False  # BARON's boxes come from two layers.
+    pyramid_proposer: bool = False  # RegionCLIP's separate proposer on LVIS.
+    rpn_convolutions: int = 1
 
     @property
     def lvis(self) -> bool:

@@ -12,6 +12,7 @@ from detectron2.modeling.backbone import FPN, Backbone, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from detectron2.modeling.backbone.resnet import BasicStem
 from open_clip.modified_resnet import ModifiedResNet
+from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -51,7 +52,18 @@ def pyramid(blueprint: Blueprint) -> FPN:
     if blueprint.kind != "centernet2":
         return FPN(resnet(blueprint, RES)[0], RES, width, top_block=LastLevelMaxPool())
     body = Swin(blueprint.backbone) if blueprint.backbone in SWINS else resnet(blueprint, RES[1:])[0]
+    for module in body.modules():
+        if blueprint.pad_before_shift and type(module) is SwinTransformerBlock:
+            module.__class__ = PaddedSwinBlock
     return FPN(body, RES[1:], width, top_block=LastLevelP6P7(width, width, "p5"))
+
+
+class PaddedSwinBlock(SwinTransformerBlock):
+    """It pads a map to whole windows and then shifts it. timm shifts first, which mixes opposite edges."""
+
+    def _attn(self, x: Tensor) -> Tensor:
+        (height, width), side = x.shape[1:3], self.window_size[0]
+        return super()._attn(F.pad(x, (0, 0, 0, -width % side, 0, -height % side)))[:, :height, :width]
 
 
 class Swin(Backbone):

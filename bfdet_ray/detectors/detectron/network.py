@@ -48,6 +48,8 @@ class Network(nn.Module):
     def _c4(self) -> list[Stage]:
         blueprint = self.blueprint
         body, res5 = resnet(blueprint, ["res4"])
+        if blueprint.pyramid_proposer:
+            body = pyramid(blueprint)
         self.proposer = Rpn(blueprint, body.output_shape())
         if blueprint.kind == "clip_c4":
             self.proposer_backbone, self.backbone = body, ClipResNet(blueprint)

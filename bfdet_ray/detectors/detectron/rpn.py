@@ -37,7 +37,9 @@ class Rpn(Proposer):
             offset=0.0,
         )
         width = shapes[self.levels[0]].channels
-        self.rpn_head = StandardRPNHead(in_channels=width, num_anchors=self.anchors.num_anchors[0])
+        self.rpn_head = StandardRPNHead(
+            in_channels=width, num_anchors=self.anchors.num_anchors[0], conv_dims=[width] * blueprint.rpn_convolutions
+        )
         self.coder = Box2BoxTransform((1.0, 1.0, 1.0, 1.0))
         self.matcher = Matcher([BACKGROUND_IOU, OBJECT_IOU], [0, -1, 1], allow_low_quality_matches=True)
 

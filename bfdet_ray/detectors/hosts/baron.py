@@ -59,7 +59,8 @@ class Baron(Host):
         return nn.Linear(width, self.words * self.text.width)
 
     def regressor(self, width: int) -> nn.Module:
-        return Host.regressor(self, width)
+        last = Host.regressor(self, width)
+        return nn.Sequential(nn.Linear(width, width), nn.ReLU(), last) if self.blueprint.hidden_regressor else last
 
     def embed(self, projected: Tensor) -> Tensor:
         words = projected.unflatten(1, (self.words, -1))

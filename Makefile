@@ -1,13 +1,19 @@
 PYTHON ?= python3
-BIN := .venv/bin
+CONDA ?= $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program))))
 SHARED_DATA := ../shared/data/coco-mini
+# Only conda-forge has detectron2. Without it the tests run in a plain environment, and say what they left out.
+TEST_ENV := $(if $(CONDA),.conda,.venv)
+BIN := $(TEST_ENV)/bin
 
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/bfdet demo
+	.venv/bin/bfdet demo
 
-test: .venv/installed lint
+test: $(TEST_ENV)/installed lint
+ifeq ($(CONDA),)
+	@echo "Leaving out the tests on detectron2: there is no micromamba, mamba or conda."
+endif
 ifeq ($(wildcard $(SHARED_DATA)),)
 	@echo "Leaving out the tests on coco-mini: $(SHARED_DATA) is not here."
 	$(BIN)/pytest -m "not realdata"
@@ -15,7 +21,7 @@ else
 	$(BIN)/pytest
 endif
 
-lint: .venv/installed
+lint: $(TEST_ENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,5 +29,16 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.conda/bin/python: environment.yml
+	rm -rf .conda
+	$(CONDA) env create --yes --quiet --prefix $(CURDIR)/.conda --file environment.yml
+	touch $@
+
+# torch comes from conda-forge here, so its pins do not apply.
+.conda/installed: .conda/bin/python pyproject.toml constraints.txt
+	grep -v '^torch' constraints.txt > .conda/constraints.txt
+	.conda/bin/pip install --quiet --constraint .conda/constraints.txt --editable '.[dev]'
 	touch $@

@@ -1,4 +1,4 @@
-# What the paper's two benchmarks share. label.pool=dataset and label.matcher=detector are this project's alternatives.
+# What the paper's two benchmarks share. This project's improvements are label.pool=dataset and train.pseudo_losses=true.
 data:
   root: ~/bfdet-data
   skip_empty: true
@@ -11,6 +11,7 @@ base:
   weight_decay: 1e-4
   checkpoint_every: 2000
 train:
+  pseudo_losses: false
   workers: 4
   batch_size: 8
   rate_batch: 8

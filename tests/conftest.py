@@ -12,11 +12,6 @@ from tests.tiny import tiny_clip, tiny_owl
 collect_ignore = [] if find_spec("detectron2") else ["detectron"]
 
 
-def pytest_terminal_summary(terminalreporter):
-    if collect_ignore:
-        terminalreporter.line("Left out tests/detectron: this environment has no detectron2.")
-
-
 @pytest.fixture(scope="session")
 def cluster():
     """Started once, because that takes longer than most tests."""

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from bfdet_ray.config import load_config, settings
 from bfdet_ray.errors import BFDetError
@@ -115,3 +116,44 @@ def test_a_key_in_the_url_is_refused_without_being_repeated(load, url):
 
 def test_every_setting_is_documented():
     assert [key for key, field in settings() if not field.description] == []
+
+
+def test_a_file_states_its_differences_from_those_that_it_extends(load, tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/first.yaml").write_text(YAML + "  steps: 5\n")
+    (tmp_path / "shared/second.yaml").write_text("extends: first.yaml\nseed: 4\n")
+    config = load("train.tau=0.5", text="extends: [shared/second.yaml]\ntrain:\n  steps: null\n  epochs: 2\n")
+    assert (config.seed, config.train.rate, config.train.steps, config.train.tau) == (4, 0.001, None, 0.5)
+    with pytest.raises(BFDetError, match="in a circle"):
+        load(text="extends: run.yaml\n")
+
+
+def test_data_starts_from_its_root_and_stages_from_the_run_folder(load):
+    config = load("data.root=s3://bucket/data", "data.annotations=a/b.json", "output=s3://bucket/x/y", "stages=../z")
+    assert (config.data.images, config.data.annotations) == ("/photos", "s3://bucket/data/a/b.json")
+    assert config.stages == "s3://bucket/x/z"
+
+
+def test_a_detectron_kind_brings_its_own_defaults_which_survive_being_saved(load):
+    config = load("data.annotations=a.json", "detector.kind=centernet2", "train.augment=none")
+    assert (config.detector.weights, config.detector.masks, config.label.matcher) == (None, True, "clip")
+    assert (config.train.scope, config.train.augment, config.base.augment) == ("all", "none", "flip")
+    assert load(text=yaml.safe_dump(config.model_dump())) == config
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ("detector.host=detic", "detic does not go with owl: it needs kind faster_rcnn_c4 or centernet2"),
+        ("detector.kind=centernet2 detector.host=regionclip", "it needs kind clip_c4"),
+        ("detector.kind=clip_c4 detector.backbone=swin_b", "needs kind centernet2"),
+        ("detector.masks=true", "masks does not apply to kind owl"),
+        ("detector.kind=centernet2 detector.host=vldet", r"vldet needs data\.captions"),
+        ("detector.kind=centernet2 data.captions=c.json", r"base has no use for data\.captions"),
+        ("detector.kind=centernet2 data.annotations=null", r"needs data\.annotations"),
+        ("detector.kind=centrenet2", "'centernet2'"),
+    ],
+)
+def test_a_pairing_that_makes_no_sense_is_refused(load, overrides, problem):
+    with pytest.raises(BFDetError, match=problem):
+        load("data.annotations=a.json", *overrides.split())

@@ -68,6 +68,9 @@ class TrainConfig(Schedule):
     """The backbone's rate with `train.scope=all`. If unset: 2e-6 for `owl`, and `train.rate` for the rest."""
     bfdet_weight: NonNegative = 1.0
     """The weight of L_BFDet (Eq. 15) and of every other loss on pseudo-labels. 0 is the control, which sees none."""
+    pseudo_losses: bool = True
+    """Whether pseudo-labels are also positives for the detector's class and objectness losses. The paper has L_BFDet
+    alone, which ranks a box's names but not a name's boxes."""
     tau: Positive = 0.02
     """The temperature of L_BFDet (Eq. 14)."""
     labels: Location | None = None

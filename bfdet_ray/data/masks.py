@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +30,21 @@ def box_mask(segmentation: str, box: Sequence[float]) -> np.ndarray:
         shape = coco_masks.frPyObjects(shape, *shape["size"])
     whole = Image.fromarray(coco_masks.decode(shape) * 255)
     return (np.asarray(whole.resize((SIDE, SIDE), Image.Resampling.BILINEAR, tuple(box))) > 127).astype(np.uint8)  # type: ignore[arg-type]
+
+
+def pasted(chances: np.ndarray, box: Sequence[float], size: tuple[int, int]) -> str:
+    """The `run_lengths` in a whole photo of a predicted mask [S, S] that is stretched over `box`."""
+    (columns, across), (rows, down) = (_stretch(box[axis], box[axis + 2], size[axis], len(chances)) for axis in (0, 1))
+    mask = np.zeros(size[::-1], np.uint8, order="F")
+    mask[rows, columns] = (across @ chances.T @ down.T >= 0.5).T
+    return run_lengths(mask)
+
+
+def _stretch(start: float, end: float, length: int, side: int) -> tuple[slice, np.ndarray]:
+    """The pixels from `start` to `end` along one axis, and their bilinear weights [pixels, side]."""
+    pixels = slice(max(0, math.floor(start)), min(length, math.ceil(end)))
+    places = (np.arange(pixels.start, pixels.stop) + 0.5 - start) / (end - start) * side - 0.5
+    return pixels, (1 - np.abs(places[:, None] - np.arange(side))).clip(0).astype(np.float32)
 
 
 def run_lengths(mask: np.ndarray) -> str:

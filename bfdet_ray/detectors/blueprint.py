@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bfdet_ray.errors import BFDetError
@@ -29,17 +29,20 @@ class Blueprint:
     rois: int
     clip_config: dict[str, Any]  # CLIP's open_clip_config.json
     captioned: bool = False  # BARON has another classifier when it learns from captions.
+    # These follow from the weights that it started with, and not from any setting.
     stride_in_1x1: bool = False  # As in Caffe's ResNet, which some released checkpoints use.
     frozen_proposer: bool = False
-    # Other ways in which released checkpoints are built.
-    pad_before_shift: bool = False  # Detic's Swin.
-    hidden_regressor: bool = False  # BARON's boxes come from two layers.
     pyramid_proposer: bool = False  # RegionCLIP's separate proposer on LVIS.
     rpn_convolutions: int = 1
 
     @property
     def lvis(self) -> bool:
         return self.variant == "lvis"
+
+    def built_like(self, other: Blueprint) -> Blueprint:
+        """With what follows from the `other`'s weights."""
+        chosen = {name: getattr(self, name) for name in (*SETTINGS, "clip_config", "captioned")}
+        return replace(other, **chosen)
 
     def scaled(self, published: int, least: int = 1) -> int:
         """A published number of boxes, in proportion to `rois`."""

@@ -66,11 +66,10 @@ def centre_targets(places: Tensor, target: Targets) -> Centres:
 
 def heatmap_loss(logits: Tensor, centres: Centres) -> Tensor:
     """The focal loss of one image's `logits` [A], summed. A confident negative may be an unlabelled object."""
-    chances, found = logits.sigmoid(), logits[centres.positives]
-    positive = F.softplus(-found) * (1 - found.sigmoid()) ** GAMMA
+    chances = logits.sigmoid()
     counted = (chances < LIKELY_OBJECT) & ~centres.ignored
     negative = F.softplus(logits) * chances**GAMMA * (1 - centres.heat) ** BETA * counted
-    return (ALPHA * positive.sum() + (1 - ALPHA) * negative.sum()) / 2
+    return _positive_loss(logits[centres.positives]) + (1 - ALPHA) * negative.sum() / 2
 
 
 class CenterNet(Proposer):
@@ -123,6 +122,15 @@ class CenterNet(Proposer):
             "objectness": torch.stack(heat).sum() / max(positives, 1),
             "proposal_box": overlap.sum() / max(len(overlap), 1),
         }
+
+    def positive_loss(self, output: Dense, targets: Sequence[Targets]) -> Tensor:
+        logits, places = torch.cat(output.logits, 1), torch.cat(output.places)
+        found = torch.cat([logits[image, centre_targets(places, each).positives] for image, each in enumerate(targets)])
+        return _positive_loss(found) / max(len(found), 1)
+
+
+def _positive_loss(logits: Tensor) -> Tensor:
+    return ALPHA * (F.softplus(-logits) * (1 - logits.sigmoid()) ** GAMMA).sum() / 2
 
 
 def _cells_away(boxes: Tensor, places: Tensor) -> Tensor:

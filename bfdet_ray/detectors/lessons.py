@@ -48,6 +48,12 @@ class Targets:
         moved: dict = {name: value.to(device, non_blocking=True) for name, value in (tensors | boxes).items()}
         return replace(self, size=size, **moved)
 
+    @property
+    def pseudo(self) -> Targets:
+        """The pseudo-boxes, as if they were the only annotations."""
+        nothing = self.boxes[:0], self.boxes[:0], self.classes[:0]
+        return Targets(self.size, self.pseudo_boxes, self.pseudo_classes, *nothing)
+
     def excuses(self, boxes: Tensor, iou: float = 0.5) -> Tensor:
         """Which `boxes` [N] are not background, since they are on a pseudo-box or in a crowd."""
         return (box_iou(self.pseudo_boxes, boxes) > iou).any(0) | inside(boxes, self.crowds, share=0.5).any(0)

@@ -43,6 +43,10 @@ class Proposer(nn.Module, ABC):
     @abstractmethod
     def losses(self, output: Dense, targets: Sequence[Targets]) -> dict[str, Tensor]: ...
 
+    @abstractmethod
+    def positive_loss(self, output: Dense, targets: Sequence[Targets]) -> Tensor:
+        """What the boxes of `targets` add to the objectness loss, with no background and no regression."""
+
     def objectness(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 

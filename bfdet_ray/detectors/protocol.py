@@ -17,8 +17,8 @@ from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
 from bfdet_ray.detectors.suppression import MAX_DETECTIONS, best_pairs, suppress
 
-# The name of a detector's own loss on pseudo-labels, if it has one.
-PSEUDO_LOSS = "pseudo_class"
+# The names of a detector's own losses on pseudo-labels.
+PSEUDO_LOSS, PSEUDO_OBJECTNESS = "pseudo_class", "pseudo_objectness"
 OFFSETS_FILE = "name_offsets.safetensors"
 
 # A backbone's output for a batch. Only the detector that made it looks inside, unless it is `cacheable`.

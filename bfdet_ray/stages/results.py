@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from bfdet_ray.stages.labelling import REPORT_FILE, LabellingStages
 
 if TYPE_CHECKING:
     from bfdet_ray.detectors.protocol import Detector
+    from bfdet_ray.training.job import Job
 
 MODEL_FILE = f"model/{CARD}"
 METRICS_FILE = "metrics.json"
@@ -27,8 +29,8 @@ class Stages(LabellingStages):
     def check(self) -> None:
         """All that can be refused before a model loads."""
         config = self.config
-        check_installed(config.detector.kind)
         check_locations(config)
+        check_installed(config.detector.kind)
         check_classes(config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
         # Reading these inputs checks them.
         _ = self.weak_index, config.train.labels and self.matches, config.data.teacher_vectors and self.teacher
@@ -92,9 +94,9 @@ class Stages(LabellingStages):
     def _model_inputs(self) -> list[object]:
         return [self.labels, self.backbone_key, self.weak_index, self.teacher, self.training_key(self.config.train)]
 
-    def _train(self, folder: str) -> Row:
+    def job(self, open_detector: Callable[[], Detector]) -> Job:
+        """The training run that starts from this detector."""
         from bfdet_ray.training.job import Job
-        from bfdet_ray.training.loop import Places, train_detector
         from bfdet_ray.training.photos import TrainingPhotos
 
         config, train, weak = self.config, self.config.train, self.weak_index
@@ -108,10 +110,13 @@ class Stages(LabellingStages):
         photos = TrainingPhotos(
             self.index, self.matches, self.teacher, frozenset(self.held_back), train.repeat_threshold
         )
-        opener = partial(_open, config.detector.kind, self.weights, config.precision)
-        job = Job(
-            config, train, course, opener, photos, TrainingPhotos(weak) if weak else None, self.features(self.index)
-        )
+        weak_photos = TrainingPhotos(weak) if weak else None
+        return Job(config, train, course, open_detector, photos, weak_photos, self.features(self.index))
+
+    def _train(self, folder: str) -> Row:
+        from bfdet_ray.training.loop import Places, train_detector
+
+        job = self.job(partial(_open, self.config.detector.kind, self.weights, self.config.precision))
         key = self.run.key("model", self._model_inputs)
         summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
         self.withdraw(REPORT_FILE, METRICS_FILE)

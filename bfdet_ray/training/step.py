@@ -17,7 +17,7 @@ from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.features import Input, backbone_features
 from bfdet_ray.detectors.lessons import Course, Group, Targets, Totals
 from bfdet_ray.detectors.memory import Memory
-from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, PSEUDO_OBJECTNESS, Detector
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.method.loss import bfdet_loss, total_loss
 from bfdet_ray.runtime.devices import from_all_workers, workers
@@ -61,7 +61,9 @@ class Objective(nn.Module):
         features = backbone_features(self.detector, [sample.input for sample in batch.samples])
         names, weight = self.names + self.offsets, self.config.bfdet_weight
         own, regions, labels = self.detector.losses(features, batch.group, names, totals)
-        own = {name: loss * weight if name == PSEUDO_LOSS else loss for name, loss in own.items()}
+        for name in (PSEUDO_LOSS, PSEUDO_OBJECTNESS):
+            if (loss := own.pop(name, None)) is not None and self.config.pseudo_losses:
+                own[name] = loss * weight
         bfdet = bfdet_loss(regions, names, labels, self.config.tau, totals.pseudo_boxes)
         return {"total": total_loss(own, bfdet, weight), "bfdet": bfdet, **own}
 

@@ -39,7 +39,7 @@ def new_detector(origin: Origin) -> TwoStageDetector:
 def _network(origin: Origin) -> Network:
     if origin.weights and not origin.weights.is_file:
         stored = blueprints.read_blueprint(origin.weights.folder)
-        network = Network(replace(origin.blueprint, stride_in_1x1=stored.stride_in_1x1))
+        network = Network(origin.blueprint.built_like(stored))
         load_exactly(network, read_safetensors(f"{origin.weights.folder}/{WEIGHTS_FILE}"), origin.weights.source)
         return network
     clip = read_safetensors(f"{origin.clip.folder}/{CLIP_WEIGHTS}")
@@ -71,7 +71,7 @@ def _with_proposer(origin: Origin, files: ModelFiles) -> Network:
     if files.is_file:
         return load_released_proposer(replace(origin.blueprint, frozen_proposer=True), files, origin.trust_pickle)
     stored, tensors = blueprints.read_blueprint(files.folder), read_safetensors(f"{files.folder}/{WEIGHTS_FILE}")
-    network = Network(replace(origin.blueprint, frozen_proposer=True, stride_in_1x1=stored.stride_in_1x1))
+    network = Network(replace(origin.blueprint.built_like(stored), frozen_proposer=True))
     assert network.proposer_backbone
     body = below(tensors, "proposer_backbone.") or below(tensors, "backbone.")
     load_exactly(network.proposer_backbone, body, files.source)

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from bfdet_ray.detectors.blueprint import Blueprint
 from bfdet_ray.detectors.detectron.c4_heads import ClipHead
 
-SWINS = {"swin_t": ("swin_tiny_patch4_window7_224", 0.2), "swin_b": ("swin_base_patch4_window7_224", 0.3)}
+SWINS = {"swin_t": ("swin_tiny_patch4_window7_224", 96, 0.2), "swin_b": ("swin_base_patch4_window7_224", 128, 0.3)}
 RES = ["res2", "res3", "res4", "res5"]
 
 
@@ -52,9 +52,6 @@ def pyramid(blueprint: Blueprint) -> FPN:
     if blueprint.kind != "centernet2":
         return FPN(resnet(blueprint, RES)[0], RES, width, top_block=LastLevelMaxPool())
     body = Swin(blueprint.backbone) if blueprint.backbone in SWINS else resnet(blueprint, RES[1:])[0]
-    for module in body.modules():
-        if blueprint.pad_before_shift and type(module) is SwinTransformerBlock:
-            module.__class__ = PaddedSwinBlock
     return FPN(body, RES[1:], width, top_block=LastLevelP6P7(width, width, "p5"))
 
 
@@ -69,14 +66,17 @@ class PaddedSwinBlock(SwinTransformerBlock):
 class Swin(Backbone):
     def __init__(self, name: str) -> None:
         super().__init__()
-        architecture, drop_path = SWINS[name]
+        architecture, width, drop_path = SWINS[name]
         self.body: Any = timm.create_model(
             architecture, num_classes=0, drop_path_rate=drop_path, strict_img_size=False, always_partition=True
         )
         self.body.norm = nn.Identity()
+        for module in self.body.modules():
+            if type(module) is SwinTransformerBlock:
+                module.__class__ = PaddedSwinBlock
         self._out_features = RES[1:]
         self._out_feature_strides = dict(zip(RES[1:], (8, 16, 32), strict=True))
-        widths = [info["num_chs"] for info in self.body.feature_info[1:]]
+        widths = [width * factor for factor in (2, 4, 8)]
         self._out_feature_channels = dict(zip(RES[1:], widths, strict=True))
         self.norms = nn.ModuleList(map(nn.LayerNorm, widths))
 

@@ -14,7 +14,7 @@ from torchvision.ops import box_iou, roi_align
 from bfdet_ray.detectors.detectron.regions import ImageRegions
 from bfdet_ray.detectors.hosts.bags import within
 from bfdet_ray.detectors.lessons import Targets
-from bfdet_ray.detectors.protocol import Losses
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Losses
 from bfdet_ray.detectors.suppression import has_area
 
 OBJECT_SHARE = 0.25
@@ -29,9 +29,12 @@ def label_boxes(boxes: Tensor, target: Targets, iou: float, background: int) -> 
     return torch.where(overlaps >= iou, F.pad(target.classes, (0, 1))[nearest], otherwise), nearest
 
 
-def box_losses(regions: ImageRegions, proposals: Sequence[Tensor], targets: Sequence[Targets], known: Tensor) -> Losses:
-    """The class and box losses, summed over the stages, and the mask loss. `known` [K, D] are the known names."""
-    network, background = regions.network, len(known)
+def box_losses(
+    regions: ImageRegions, proposals: Sequence[Tensor], targets: Sequence[Targets], names: Tensor, background: int
+) -> Losses:
+    """The class and box losses, summed over the stages, and the mask loss. The first `background` names are known."""
+    network, known = regions.network, names[:background]
+    pseudo_classes = torch.cat([target.pseudo_classes for target in targets])
     boxes = [torch.cat([each, target.boxes]) for each, target in zip(proposals, targets, strict=True)]
     losses: dict[str, Tensor] = defaultdict(lambda: known.new_zeros(()))
     pseudo_vectors = []
@@ -56,14 +59,29 @@ def box_losses(regions: ImageRegions, proposals: Sequence[Tensor], targets: Sequ
         vectors, corrections, labels = regions.embed(projected), corrections[is_sampled], torch.cat(classes)
         pseudo_vectors.append(vectors[~is_sampled])
         losses["class"] = losses["class"] + network.host.class_loss(vectors[is_sampled], labels, known)
+        if len(pseudo_classes):
+            every = torch.empty_like(is_sampled, dtype=torch.long, device=labels.device)
+            every[is_sampled], every[~is_sampled] = labels.where(labels != background, IGNORED), pseudo_classes
+            columns = pseudo_classes.unique()
+            loss = pseudo_class_loss(network.host.logits(vectors, names[columns]), every, columns)
+            losses[PSEUDO_LOSS] = losses[PSEUDO_LOSS] + loss
         wanted = torch.cat([target.boxes[rows] for target, rows in zip(targets, nearest, strict=True)])
         errors = corrections[labels != background] - stage.coder.get_deltas(torch.cat(objects), wanted)
         losses["box"] = losses["box"] + errors.abs().sum() / max(len(labels), 1)
         if number == 0 and network.mask_head:
             losses |= mask_loss(regions, objects, nearest, targets)
         boxes = regions.refine(stage, boxes, corrections)
-    pseudo_classes = torch.cat([target.pseudo_classes for target in targets]).repeat(len(pseudo_vectors))
-    return Losses(dict(losses), torch.cat([known[:0], *pseudo_vectors]), pseudo_classes)
+    return Losses(dict(losses), torch.cat([known[:0], *pseudo_vectors]), pseudo_classes.repeat(len(pseudo_vectors)))
+
+
+def pseudo_class_loss(logits: Tensor, classes: Tensor, columns: Tensor) -> Tensor:
+    """BCE of regions' `logits` [N, P] for the names `columns` [P].
+
+    Only names with a pseudo-box in the group are covered, since the labeller misses many objects of the others.
+    """
+    return F.binary_cross_entropy_with_logits(logits, (classes[:, None] == columns).float(), reduction="sum") / len(
+        logits
+    )
 
 
 def mask_loss(

@@ -7,21 +7,20 @@ from dataclasses import asdict, replace
 
 import safetensors.torch
 import torch
-from detectron2.layers import paste_masks_in_image
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
-from bfdet_ray.data.masks import run_lengths
+from bfdet_ray.data.masks import pasted
 from bfdet_ray.detectors import blueprint
 from bfdet_ray.detectors.detectron.backbones import is_early
 from bfdet_ray.detectors.detectron.box_losses import box_losses
 from bfdet_ray.detectors.detectron.network import Network
 from bfdet_ray.detectors.detectron.regions import ImageRegions
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
-from bfdet_ray.detectors.protocol import Detections, Detector, Losses, Proposals, Vocabulary
+from bfdet_ray.detectors.protocol import PSEUDO_OBJECTNESS, Detections, Detector, Losses, Proposals, Vocabulary
 from bfdet_ray.detectors.suppression import MAX_DETECTIONS, best_pairs, has_area, soften, suppress
 from bfdet_ray.runtime import storage
 
@@ -70,6 +69,7 @@ class TwoStageDetector(Detector):
         network.host.begin(course)
         # A separate proposer learns only while the base detector does, and never if it was given.
         self.trains_proposer = not network.proposer_backbone or (course.base and not network.blueprint.frozen_proposer)
+        network.proposer.train(self.trains_proposer)
         bodies = [network.backbone, *filter(None, [network.proposer_backbone] * self.trains_proposer)]
         backbone = [weight for body in bodies for name, weight in body.named_parameters() if not is_early(name)]
         parts = ("stages.", "host.", "mask_head.", *["proposer."] * self.trains_proposer)
@@ -85,9 +85,15 @@ class TwoStageDetector(Detector):
         targets = [each.resized(size, self.device) for each, size in zip(group.targets, features.sizes, strict=True)]
         losses = Losses({}, names[:0], targets[0].pseudo_classes[:0])
         if not group.weak:
-            losses = box_losses(features, proposer.select(features.dense, features.sizes)[0], targets, known)
+            losses = box_losses(
+                features, proposer.select(features.dense, features.sizes)[0], targets, names, len(known)
+            )
             if self.trains_proposer:
                 losses.own.update(proposer.losses(features.dense, targets))
+            if self.trains_proposer and len(losses.classes):
+                losses.own[PSEUDO_OBJECTNESS] = proposer.positive_loss(
+                    features.dense, [each.pseudo for each in targets]
+                )
         if not self.course.base:
             losses.own.update(self.network.host.further_losses(features, replace(group, targets=targets), known))
         return losses._replace(own={name: loss * group.share for name, loss in losses.own.items()})
@@ -104,7 +110,7 @@ class TwoStageDetector(Detector):
         proposals, each_logits = proposer.select(features.dense, features.sizes)
         (stages, refined), logits = self._read(features, proposals), torch.cat(each_logits)
         scores = torch.stack([host.probabilities(vectors, vocabulary.vectors) for vectors in stages]).mean(0)
-        scores, floor = host.rescore(scores, features, proposals, logits, vocabulary), 1e-4
+        scores, floor = host.rescore(scores, features, proposals, logits, vocabulary), host.score_floor
         if self.network.blueprint.kind == "centernet2":  # Its first stage's score is a probability too.
             scores, floor = (scores * proposer.objectness(logits)[:, None]).sqrt(), 0.02
         found = [
@@ -115,8 +121,12 @@ class TwoStageDetector(Detector):
         detections = []
         for (boxes, best, classes, _), small, seen, size in zip(found, masks, features.sizes, sizes, strict=True):
             boxes = boxes * _zoom(seen, size, boxes)
-            pasted = None if small is None else [_paste(*pair, size) for pair in zip(small, boxes, strict=True)]
-            detections.append(Detections(boxes.cpu(), best.cpu(), classes.cpu(), pasted))
+            runs = (
+                None
+                if small is None
+                else [pasted(*pair, size) for pair in zip(small.cpu().numpy(), boxes.tolist(), strict=True)]
+            )
+            detections.append(Detections(boxes.cpu(), best.cpu(), classes.cpu(), runs))
         return detections
 
     def save_weights(self, folder: str) -> None:
@@ -147,8 +157,3 @@ class TwoStageDetector(Detector):
 
 def _zoom(source: Size, target: Size, like: Tensor) -> Tensor:
     return like.new_tensor([target[0] / source[0], target[1] / source[1]] * 2)
-
-
-def _paste(mask: Tensor, box: Tensor, size: Size) -> str:
-    """One at a time, since a photo may have a hundred million pixels."""
-    return run_lengths(paste_masks_in_image(mask[None].cpu(), box[None].cpu(), size[::-1])[0].numpy())

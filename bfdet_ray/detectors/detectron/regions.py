@@ -10,6 +10,7 @@ from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
 from detectron2.structures import ImageList
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.ops import clip_boxes_to_image
 
 from bfdet_ray.detectors.detectron.c4_heads import Reader
@@ -21,6 +22,8 @@ from bfdet_ray.runtime.devices import autocast
 IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 # Batches are padded to a multiple of this, so that a pyramid's levels fit and kernels see few shapes.
 PADDING = 32
+# On a CPU in bfloat16, a strided convolution of a map one cell wide gets a garbage weight gradient. P6 must be wider.
+NARROWEST = 96
 
 
 class ImageRegions:
@@ -102,5 +105,7 @@ class ImageRegions:
     def _see(self, backbone: nn.Module, statistics: dict) -> dict[str, Tensor]:
         mean, std = torch.tensor([statistics["mean"], statistics["std"]], device=self.pixels[0].device)[..., None, None]
         images = ImageList.from_tensors([(each / 255 - mean) / std for each in self.pixels], PADDING).tensor
+        if images.shape[3] < NARROWEST:
+            images = F.pad(images, (0, NARROWEST - images.shape[3]))
         with self.fast():
             return backbone(images.contiguous(memory_format=torch.channels_last))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +22,9 @@ from bfdet_ray.detectors.proposer import Dense, Proposer
 
 SIZES, RATIOS = (32, 64, 128, 256, 512), (0.5, 1.0, 2.0)
 BACKGROUND_IOU, OBJECT_IOU, SAMPLED = 0.3, 0.7, 256
+
+# It comes from detectron2's anchors, and a user can do nothing about it.
+warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
 
 
 class Rpn(Proposer):
@@ -63,6 +67,11 @@ class Rpn(Proposer):
             placing.append(codes[image, objects] - self.coder.get_deltas(anchors[objects], boxes))
         count = SAMPLED * len(targets)
         return {"objectness": torch.cat(ranking).sum() / count, "proposal_box": torch.cat(placing).abs().sum() / count}
+
+    def positive_loss(self, output: Dense, targets: Sequence[Targets]) -> Tensor:
+        logits, anchors = torch.cat(output.logits, 1), torch.cat(output.places)
+        found = [logits[image, self.sample(anchors, target)[0]] for image, target in enumerate(targets)]
+        return F.softplus(-torch.cat(found)).sum() / (SAMPLED * len(targets))
 
     @torch.no_grad()
     def sample(self, anchors: Tensor, target: Targets) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,8 +24,7 @@ from bfdet_ray.detectors.hosts.bags import (
 )
 from bfdet_ray.detectors.hosts.classifiers import SigmoidHost, SoftmaxHost
 from bfdet_ray.detectors.hosts.contrast import Contrast
-from bfdet_ray.detectors.hosts.host import Host, Regions
-from bfdet_ray.detectors.hosts.vild import SEVEN_PROMPTS
+from bfdet_ray.detectors.hosts.host import SEVEN_PROMPTS, Host, Regions
 from bfdet_ray.detectors.lessons import Course, Group, whole_image
 from bfdet_ray.vlm.clip import Clip
 from bfdet_ray.vlm.text import TextTower
@@ -57,10 +56,6 @@ class Baron(Host):
 
     def projection(self, width: int) -> nn.Module:
         return nn.Linear(width, self.words * self.text.width)
-
-    def regressor(self, width: int) -> nn.Module:
-        last = Host.regressor(self, width)
-        return nn.Sequential(nn.Linear(width, width), nn.ReLU(), last) if self.blueprint.hidden_regressor else last
 
     def embed(self, projected: Tensor) -> Tensor:
         words = projected.unflatten(1, (self.words, -1))
@@ -144,6 +139,7 @@ class BaronOnCaptions(Baron, SigmoidHost):
     """An image's likely objects and the whole of it make one bag, which learns the image's captions."""
 
     scale = 25.0
+    score_floor = 0.0  # The bias keeps the sigmoid from saturating, and leaves scores of untaught names very low.
     CANDIDATES, PROPOSALS, ORDERS, CAPTION_SCALE, CAPTION_WEIGHT = 128, 10, 4, 30, 10.0
 
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:

@@ -29,9 +29,6 @@ def federated_columns(classes: Tensor, image_counts: Tensor, wanted: int = FEDER
 class SigmoidHost(Host):
     """Detic's box-supervised detector, which is the paper's Base."""
 
-    def regressor(self, width: int) -> nn.Module:
-        return nn.Sequential(nn.Linear(width, width), nn.ReLU(inplace=True), super().regressor(width))
-
     def begin(self, course: Course) -> None:
         self.image_counts = torch.tensor(course.image_counts or [1] * len(course.known), dtype=torch.float32)
 

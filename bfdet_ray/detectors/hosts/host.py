@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
+from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES, SIMPLE_IMAGENET_TEMPLATES
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,6 +15,9 @@ from bfdet_ray.detectors.blueprint import Blueprint
 from bfdet_ray.detectors.lessons import Course, Group, Size
 from bfdet_ray.detectors.protocol import Vocabulary
 from bfdet_ray.vlm.text import TextTower
+
+EIGHTY_PROMPTS = tuple(template("{}") for template in OPENAI_IMAGENET_TEMPLATES)
+SEVEN_PROMPTS = tuple(template("{}") for template in SIMPLE_IMAGENET_TEMPLATES)
 
 
 class Regions(Protocol):
@@ -26,7 +30,7 @@ class Regions(Protocol):
         """The best boxes and their objectness, best first."""
 
     def pool(self, boxes: Sequence[Tensor]) -> Tensor:
-        """The input [N, C, S, S] of a region head."""
+        """What a region head sees [N, C, S, S]."""
 
     def cascade(self, boxes: Sequence[Tensor]) -> Iterator[Tensor]:
         """Each stage's projection [N, P] of the boxes, as the stage before it has refined them."""
@@ -40,7 +44,9 @@ class Host(nn.Module, ABC):
     # Whether names are read before the text tower's final norm and projection.
     raw_text = False
     scale = 50.0
+    hidden_regressor = True
     weak_zoom = 1.0
+    score_floor = 1e-4
     soft_nms_sigma: float | None = None
 
     def __init__(self, blueprint: Blueprint, text: TextTower) -> None:
@@ -60,7 +66,7 @@ class Host(nn.Module, ABC):
         layer = nn.Linear(width, 4)
         nn.init.normal_(layer.weight, std=0.001)
         nn.init.zeros_(layer.bias)
-        return layer
+        return nn.Sequential(nn.Linear(width, width), nn.ReLU(inplace=True), layer) if self.hidden_regressor else layer
 
     def attach(self, head: nn.Module, projection: nn.Module) -> None:
         """See the detector's first region head, once it is built."""

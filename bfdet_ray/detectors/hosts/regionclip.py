@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES
 from torch import Tensor
 
 from bfdet_ray.detectors.blueprint import Blueprint
 from bfdet_ray.detectors.hosts.classifiers import SoftmaxHost
-from bfdet_ray.detectors.hosts.host import Regions
+from bfdet_ray.detectors.hosts.host import EIGHTY_PROMPTS, Regions
 from bfdet_ray.detectors.protocol import Vocabulary
 from bfdet_ray.vlm.text import TextTower
 
 
 class RegionClip(SoftmaxHost):
-    prompts = tuple(template("{}") for template in OPENAI_IMAGENET_TEMPLATES)
+    prompts = EIGHTY_PROMPTS
+    hidden_regressor = False
     scale = 100.0
     soft_nms_sigma = 0.5
 

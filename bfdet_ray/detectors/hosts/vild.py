@@ -6,17 +6,15 @@ import copy
 from collections.abc import Sequence
 
 import torch
-from open_clip.zero_shot_metadata import SIMPLE_IMAGENET_TEMPLATES
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bfdet_ray.detectors.hosts.classifiers import SoftmaxHost
-from bfdet_ray.detectors.hosts.host import Regions
+from bfdet_ray.detectors.hosts.host import SEVEN_PROMPTS, Regions
 from bfdet_ray.detectors.lessons import Course, Group
 from bfdet_ray.detectors.protocol import Vocabulary
 
 DISTILLATION_WEIGHT = 0.5
-SEVEN_PROMPTS = tuple(template("{}") for template in SIMPLE_IMAGENET_TEMPLATES)
 
 
 def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -33,7 +31,7 @@ def ensemble(text: Tensor, distilled: Tensor, known: Tensor) -> Tensor:
 class Vild(SoftmaxHost):
     prompts = SEVEN_PROMPTS
     scale = 100.0
-    learns_background = True
+    learns_background, hidden_regressor = True, False
     distilled: Tensor
 
     def attach(self, head: nn.Module, projection: nn.Module) -> None:

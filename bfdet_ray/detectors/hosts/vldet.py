@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bfdet_ray.detectors.hosts.detic import WeaklySupervised
-from bfdet_ray.detectors.hosts.host import Regions
+from bfdet_ray.detectors.hosts.host import EIGHTY_PROMPTS, Regions
 from bfdet_ray.detectors.lessons import Course, Group, whole_image
 
 
@@ -30,6 +30,8 @@ def matching_loss(logits: Sequence[Tensor], nouns: Sequence[Sequence[int]]) -> T
 
 
 class Vldet(WeaklySupervised):
+    prompts = EIGHTY_PROMPTS  # It takes its class vectors from RegionCLIP.
+
     def begin(self, course: Course) -> None:
         super().begin(course)
         self.use_names(course.weak_names)

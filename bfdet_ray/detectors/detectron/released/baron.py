@@ -32,7 +32,7 @@ UNUSED = (
 
 def load(blueprint: Blueprint, checkpoint: Checkpoint) -> Network:
     _check_fit(blueprint, checkpoint)
-    network = Network(replace(blueprint, stride_in_1x1=True, hidden_regressor=True))
+    network = Network(replace(blueprint, stride_in_1x1=True))
     slots = slots_of(network, NAMES)
     del slots["host.positions.weight"], slots["host.positions.bias"]
     if blueprint.captioned:

@@ -46,7 +46,7 @@ def load(blueprint: Blueprint, checkpoint: Checkpoint) -> Network:
         fold_caffe_input(slots["backbone.stem.conv1.weight"])
         return network
     is_swin = blueprint.backbone.startswith("swin")
-    network = Network(replace(blueprint, pad_before_shift=is_swin))
+    network = Network(blueprint)
     slots = slots_of(network, [*CASCADE, *(SWIN if is_swin else TIMM_RESNET)])
     for level, scale in enumerate(slots.pop(f"{CENTERNET_HEAD}scales").split(1)):
         slots[f"{CENTERNET_HEAD}scales.{level}.scale"] = scale

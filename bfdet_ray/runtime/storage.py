@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,11 @@ def resolve(location: str) -> tuple[fs.FileSystem, str]:
     bucket, _, path = rest.partition("/")
     filesystem, root = _bucket(f"{scheme}://{bucket or '/'}")
     return filesystem, f"{root.rstrip('/')}/{path}"
+
+
+def worker_environment() -> dict[str, str]:
+    """What another node needs in its environment to reach the same store. It holds no secret."""
+    return {name: os.environ[name] for name in ("AWS_ENDPOINT_URL_S3", "AWS_REGION") if name in os.environ}
 
 
 def info(location: str) -> fs.FileInfo:

@@ -1,6 +1,7 @@
 from itertools import permutations
 
 import pytest
+from open_clip import OPENAI_IMAGENET_TEMPLATES
 from pytest import approx
 
 from bfdet_ray.detectors.lessons import Group
@@ -73,7 +74,10 @@ def test_vldet_matches_nouns_to_proposals_one_to_one(build, reader, backbone, to
     host = build("vldet", backbone=backbone, weak_names=NOUNS)
     regions = FakeRegions([GROWING, GROWING, GROWING[:1]], stages=stages)
     labels = [("Cat", "zebra"), ("zebra",), ("zebra", "traffic_light")]
-    vectors = {noun: reader.sentence("a " + noun.replace("_", " ")) for noun in ("Cat", "zebra", "traffic_light")}
+    vectors = {
+        noun: sum(reader.sentence(prompt(noun.replace("_", " "))) for prompt in OPENAI_IMAGENET_TEMPLATES)
+        for noun in ("Cat", "zebra", "traffic_light")
+    }
     # Both of the first image's nouns like the same proposal best.
     regions.feature(0, GROWING[2]).copy_(vectors["Cat"] + vectors["zebra"])
     total = 0

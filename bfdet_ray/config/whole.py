@@ -34,7 +34,7 @@ class ClusterConfig(Section):
     address: Text | None = None
     """A running Ray cluster. If unset: `RAY_ADDRESS`, which a Ray job has, or else a private local cluster."""
     gpus: Annotated[int, Field(ge=0)] | None = None
-    """GPUs to use; all that the cluster has at the start if unset."""
+    """GPUs to use. If unset: all that the cluster has or its autoscaler can add, less the LLM's."""
 
 
 class Config(Section):
@@ -61,6 +61,8 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _by_kind(cls, given: Any) -> Any:
+        if isinstance(given, dict) and _given(given.get("train")).get("labels"):  # Their maker has cut them already.
+            given = given | {"label": {"min_score": 0} | _given(given.get("label"))}
         if not isinstance(given, dict) or _given(given.get("detector")).get("kind", "owl") == "owl":
             return given
         return given | {name: defaults | _given(given.get(name)) for name, defaults in DETECTRON_DEFAULTS.items()}
@@ -82,14 +84,16 @@ class Config(Section):
             raise ValueError(f"the host {host} needs {' or '.join(f'data.{key}' for key in taken)}")
         if self.detector.on_detectron and not self.data.annotations:
             raise ValueError(f"{self.detector.kind} needs data.annotations; only owl works without boxes")
-        if not self.detector.on_detectron and self.train.image_size:
-            raise ValueError("train.image_size does not apply to kind owl")
+        if not self.detector.on_detectron and (self.train.image_size or self.train.compile or self.base != Schedule()):
+            raise ValueError("base.*, train.image_size and train.compile do not apply to kind owl")
         return self
 
     @property
     def provenance(self) -> dict[str, str]:
         """What every result records about how it was made. Labels from elsewhere may know the novel classes."""
+        kind = "captions" if self.data.captions else "image_labels"
+        weak = {"weak_data": kind} if getattr(self.data, kind) else {}
         if self.train.labels:
-            return {"track": "pretrained", "mode": "imported"}
+            return {"track": "pretrained", "mode": "imported", **weak}
         track = "strict" if self.detector.on_detectron else "pretrained"
-        return {"track": track, "mode": "guided" if self.label.vocabulary else "discover"}
+        return {"track": track, "mode": "guided" if self.label.vocabulary else "discover", **weak}

@@ -8,13 +8,13 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from bfdet_ray.config import ClusterConfig
 from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.runtime.capacity import Capacity, cluster_capacity, telling_of_waits
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -29,20 +29,6 @@ KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": s
 
 # Threads that spin for long while they wait are several times slower beside any other busy process.
 SHORT_WAITS = {"GOMP_SPINCOUNT": "10000"}
-CPUS_PER_GPU = 4
-
-
-@dataclass(frozen=True)
-class Capacity:
-    cpus: int
-    gpus: int
-    cpus_per_node: int
-
-    def threads_each(self, workers: int) -> int:
-        """CPUs for each of `workers` that run side by side, such that they fit the nodes."""
-        nodes = max(1, self.cpus // self.cpus_per_node)
-        threads = max(1, self.cpus_per_node // -(-workers // nodes))
-        return min(threads, CPUS_PER_GPU) if self.gpus else threads
 
 
 @contextmanager
@@ -52,13 +38,14 @@ def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
     with _environment(PRIVATE | KEEP_MEMORY | SHORT_WAITS if address == "local" else {}):
         import ray
 
-        if ray.is_initialized():
-            yield _capacity(config)
-            return
+        private = address == "local" and not ray.is_initialized()
         with ExitStack() as joined:
-            with own_signal_handlers():
-                joined.enter_context(_private_cluster(min_cpus) if address == "local" else _remote_cluster(address))
-            yield _capacity(config)
+            if not ray.is_initialized():
+                with own_signal_handlers():
+                    joined.enter_context(_private_cluster(min_cpus) if private else _remote_cluster(address))
+            if not private:
+                joined.enter_context(telling_of_waits())
+            yield cluster_capacity(config.gpus, private)
 
 
 @contextmanager
@@ -71,17 +58,6 @@ def own_signal_handlers() -> Iterator[None]:
         for number, handler in before.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
-
-
-def _capacity(config: ClusterConfig) -> Capacity:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    if config.gpus and config.gpus > gpus and not (config.address or os.environ.get("RAY_ADDRESS")):
-        raise BFDetError(f"cluster.gpus asks for {config.gpus} GPUs, and this machine has {gpus}")
-    return Capacity(sum(cpus), gpus if config.gpus is None else config.gpus, min(cpus))
 
 
 @contextmanager

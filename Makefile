@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program))))
 SHARED_DATA := ../shared/data/coco-mini
-# Only conda-forge has detectron2. Without it the tests run in a plain environment, and say what they left out.
+# Only conda-forge has detectron2 and SeaweedFS. Without them the tests run in a plain environment, and say what they left out.
 TEST_ENV := $(if $(CONDA),.conda,.venv)
 BIN := $(TEST_ENV)/bin
 
@@ -12,7 +12,7 @@ demo: .venv/installed
 
 test: $(TEST_ENV)/installed lint
 ifeq ($(CONDA),)
-	@echo "Leaving out the tests on detectron2: there is no micromamba, mamba or conda."
+	@echo "Leaving out the tests on detectron2 and S3: there is no micromamba, mamba or conda."
 endif
 ifeq ($(wildcard $(SHARED_DATA)),)
 	@echo "Leaving out the tests on coco-mini: $(SHARED_DATA) is not here."

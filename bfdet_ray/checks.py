@@ -34,6 +34,8 @@ def check_locations(config: Config) -> None:
     for source in (config.detector.weights, config.vlm.model, config.llm.model):
         if source and source.startswith("/") and not (source == config.llm.model and config.llm.url):
             pin(source)
+    if config.vlm.model.startswith("/") and not storage.exists(f"{config.vlm.model}/open_clip_config.json"):
+        raise BFDetError(f"vlm.model={config.vlm.model} is not an open_clip model")
 
 
 def _check_present(config: Config) -> None:

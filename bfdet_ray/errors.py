@@ -7,6 +7,10 @@ class BFDetError(Exception):
     """A failure whose message names its cause in one line."""
 
 
+class Diverged(BFDetError):
+    """A loss or a gradient is no longer finite."""
+
+
 def describe(error: ValidationError, most: int = 5) -> str:
     """Each invalid field with its path, on one line."""
     problems = [

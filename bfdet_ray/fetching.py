@@ -7,9 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+from bfdet_ray.config import absolute
 from bfdet_ray.data.archives import DATASETS, Archive, is_in_place, present_files, unpack
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.access import check_places
 
 # Unpacked bytes for each byte of an archive, rounded up.
 PHOTO_GROWTH, JSON_GROWTH = 1.05, 4
@@ -30,15 +32,14 @@ def fetch(
         raise BFDetError(f"there is no dataset {dataset!r} to fetch: choose {' or '.join(DATASETS)}")
     if mirror is not None and not mirror.lower().startswith(("http://", "https://")):
         raise BFDetError("the mirror must be a URL that starts with http:// or https://")
-    location = os.fspath(root)
+    location = absolute(os.fspath(root))
+    check_places(written=[location])
     try:
         if "://" in location:
-            location = location.rstrip("/")
             # A download is resumed by appending, which an object store cannot do.
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
             downloads = cache / "bfdet" / "downloads" / storage.fingerprint(location)
         else:
-            location = str(Path(location).expanduser().resolve())
             downloads = Path(location) / ".downloads"
         if not _missing(DATASETS[dataset], location):
             return location

@@ -11,6 +11,7 @@ from bfdet_ray.config import Config
 from bfdet_ray.labelling.export import FILE as LABELS_FILE
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
+from bfdet_ray.training.unfinished import check_resumable
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ class Result:
 
 def check(config: Config) -> Result:
     """Check the settings, the annotations and each image's header. Loads no model."""
-    with _stages(config, save_config=False) as stages:
+    with _stages(config, save_config=False, trains=True) as stages:
         return _result(stages)
 
 
 def base(config: Config) -> Result:
     """Make the base detector ready. A pretrained one is downloaded, and any other is trained on the known classes."""
     with _stages(config) as stages:
-        return _result(stages, model=stages.weights.folder)
+        return _result(stages, model=stages.weights.source if config.detector.on_detectron else stages.weights.folder)
 
 
 def label(config: Config) -> Result:
@@ -48,13 +49,13 @@ def label(config: Config) -> Result:
 
 def train(config: Config) -> Result:
     """Write `model/`."""
-    with _stages(config) as stages:
+    with _stages(config, trains=True) as stages:
         return _result(stages, **_labelled(stages), model=stages.model.folder)
 
 
 def evaluate(config: Config) -> Result:
     """Write `metrics.json`. Without a validation file its scores are null."""
-    with _stages(config) as stages:
+    with _stages(config, trains=True) as stages:
         return _result(stages, **_labelled(stages), model=stages.model.folder, metrics=stages.metrics)
 
 
@@ -66,16 +67,17 @@ def report(config: Config) -> Result:
 
 def run(config: Config) -> Result:
     """Every stage."""
-    with _stages(config) as stages:
+    with _stages(config, trains=True) as stages:
         trained = {"model": stages.model.folder, "metrics": stages.metrics}
         return _result(stages, **_labelled(stages), **trained, report=stages.write_report())
 
 
 @contextmanager
-def _stages(config: Config, save_config: bool = True) -> Iterator[Stages]:
+def _stages(config: Config, save_config: bool = True, trains: bool = False) -> Iterator[Stages]:
     with Run(config) as current:
         stages = Stages(current)
         stages.check()
+        check_resumable(config, base_only=not trains)
         if save_config:
             current.save_config()
         yield stages

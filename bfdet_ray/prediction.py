@@ -16,6 +16,7 @@ from bfdet_ray.data.images import Photo, UnreadableImage, is_image_name, load_ph
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.reporting.drawing import draw_boxes
 from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ def predict(
     draw: Place | None = None,
 ) -> dict[str, list[Detection]]:
     """Detections by file name. An unreadable image is named and skipped."""
-    files = _find([images] if isinstance(images, str | PathLike) else images)
+    places = [images] if isinstance(images, str | PathLike) else images
+    check_places(map(str, places), [str(place).rpartition("/")[0] for place in (output, draw and f"{draw}/") if place])
+    files = _find(places)
     _, card = open_model_folder(absolute(str(model)))
     names = trained_names(card) if classes is None else checked_names(classes)
     file, drawings = (absolute(str(place)) if place else None for place in (output, draw))

@@ -18,7 +18,8 @@ PHOTOS = ("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "rocket.jp
 def demo(output: str | PathLike[str] = OUTPUT) -> pipeline.Result:
     """Label, train and report in discover mode, with no annotations."""
     config = Config.model_validate({"output": str(output), "data": {"images": f"{output}/photos"}})
-    Run(config).claim_folder()
+    with Run(config) as run:
+        run.claim_folder()
     for name in PHOTOS:
         if not storage.exists(f"{config.data.images}/{name}"):
             storage.write_bytes(f"{config.data.images}/{name}", (files("skimage") / "data" / name).read_bytes())

@@ -9,7 +9,8 @@ from bfdet_ray.config import ClusterConfig
 from bfdet_ray.runtime.cluster import connect
 from tests.tiny import tiny_clip, tiny_owl
 
-collect_ignore = [] if find_spec("detectron2") else ["detectron"]
+# These need the conda environment's detectron2 and SeaweedFS. `make test` says when it has none.
+collect_ignore = [] if find_spec("detectron2") else ["detectron", "faults"]
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,7 @@ def test_a_row_follows_the_paper_and_has_a_long_schedule_and_equal_controls(file
         "region",
         "clip",
     )
-    assert paper.provenance == {"track": "strict", "mode": "discover"}
+    assert paper.provenance.items() >= {"track": "strict", "mode": "discover"}.items()
     assert long.train.steps >= 5 * paper.train.steps
     assert {key.split(".")[0] for key in differences(paper, long)} == {"output", "stages", "train"}
     for config, stem in ((paper, file.stem), (long, f"{file.stem}_long")):

@@ -27,7 +27,8 @@ class DataConfig(Section):
     val_annotations: Location | None = None
     """The COCO or LVIS file that `evaluate` scores on."""
     novel: Names = []
-    """Classes that are scored apart. Their boxes and names never reach labelling or training."""
+    """Classes that are scored apart. Their boxes and names never reach labelling or training, though a host's
+    captions or image labels may name them."""
     hold_out_rare: bool = False
     """Whether the classes that an LVIS file marks as rare are novel too."""
     ignored: Names = []

@@ -46,7 +46,8 @@ class DetectorConfig(Section):
     backbone: Literal["resnet18", "resnet50", "swin_t", "swin_b"] = "resnet50"
     """The backbone. Swin goes with `centernet2`; `clip_c4` is CLIP's ResNet, and this is its proposer's."""
     backbone_weights: ModelSource | None = None
-    """The timm checkpoint that base training starts from, or `random`; ImageNet weights if unset."""
+    """The timm checkpoint that base training starts from; ImageNet weights if unset. `random` is only for trying a
+    config out, as the norms and the first layers are frozen."""
     clip: ModelSource | None = None
     """The open_clip model in whose text space it classifies. If unset: RN50 for `clip_c4` and `vldet`, or ViT-B/32."""
     proposer: ModelSource | None = None

@@ -15,6 +15,8 @@ from bfdet_ray.data.names import split_names
 from bfdet_ray.errors import BFDetError, describe
 
 MAX_NAMES = 25_000
+# Stands for the `~` of the shipped configs' folders, so that a cluster can keep them all in a bucket.
+HOME_VARIABLE = "BFDET_HOME"
 CHECKPOINT_SUFFIXES = (".pth", ".pt")
 
 
@@ -22,6 +24,8 @@ def absolute(location: str) -> str:
     """Workers do not share the driver's working directory, and two spellings of a path are one input."""
     if re.search(r"://(?:[^/]*|[^/:]*:[^@]*)@", location):
         raise BFDetError("a location must hold no credentials; give them in the environment")
+    if location.startswith("~/bfdet-") and os.environ.get(HOME_VARIABLE):
+        location = os.environ[HOME_VARIABLE].rstrip("/") + location[1:]
     return location.rstrip("/") if "://" in location else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111
 
 

@@ -46,6 +46,8 @@ class Schedule(Section):
     """The shorter side of a training image on detectron2; `detector.image_size` if unset."""
     repeat_threshold: Share = 0.0
     """Repeat-factor sampling: photos of a class that is in less than this share of them come more often."""
+    compile: bool = False
+    """Whether `torch.compile` runs the backbone on detectron2. It suits `large_jitter`, whose images have one shape."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
 

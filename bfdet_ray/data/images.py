@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +10,20 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime import storage
+from bfdet_ray.runtime import s3, storage
 
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+# conda-forge builds Pillow without AVIF.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", *["AVIF"] * bool(features.check("avif")))
 # HEIC is listed though Pillow cannot read it, so that a phone's photos are named as skipped and not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"}
 MAX_PIXELS = 170_000_000
 # No model here looks at more, so larger photos shrink as they are read.
 MAX_SIDE = 1280
+# Pillow reads a few bytes at a time, and on S3 each read is a request.
+HEADER_BYTES, PHOTO_BYTES = 2**16, 2**22
 
 
 class UnreadableImage(BFDetError):
@@ -48,12 +52,12 @@ def is_image_name(name: str) -> bool:
 
 def upright_size(location: str) -> tuple[int, int]:
     """(width, height) after EXIF rotation, from the header."""
-    with _opened(location) as image:
+    with _opened(location, HEADER_BYTES) as image:
         return _upright_size(image)
 
 
 def load_photo(location: str) -> Photo:
-    with _opened(location) as image:
+    with _opened(location, PHOTO_BYTES) as image:
         size = _upright_size(image)
         image.draft(None, _shrunk(image.size))
         return Photo(as_photo(image).image, size)
@@ -70,10 +74,13 @@ def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(location: str) -> Iterator[Image.Image]:
+def _opened(location: str, read_ahead: int) -> Iterator[Image.Image]:
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
     try:
-        with storage.open_read(location) as file, Image.open(file, formats=FORMATS) as image:
+        with (
+            io.BufferedReader(storage.open_read(location), read_ahead) as file,
+            Image.open(file, formats=FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -84,6 +91,8 @@ def _opened(location: str) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise UnreadableImage(f"{location}: not a {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
     except Exception as error:  # A damaged file makes Pillow's decoders raise anything up to IndexError.
+        if s3.is_outage(error):  # Skipping a sound photo would change the result.
+            raise
         raise UnreadableImage(f"{location}: {one_line(error)}") from None
 
 

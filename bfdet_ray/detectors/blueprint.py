@@ -52,4 +52,7 @@ class Blueprint:
 def read_blueprint(folder: str) -> Blueprint:
     if not storage.exists(f"{folder}/{FILE}"):
         raise BFDetError(f"{folder} has no {FILE}: give the model/ of a run with a detectron2 detector")
-    return Blueprint(**storage.read_json(f"{folder}/{FILE}"))
+    try:
+        return Blueprint(**storage.read_json(f"{folder}/{FILE}"))
+    except TypeError as error:
+        raise BFDetError(f"{folder}/{FILE} is damaged: {error}") from None

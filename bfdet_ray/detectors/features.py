@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 
 import safetensors.torch
 import torch
@@ -90,5 +90,14 @@ def feature_batches(
     size = size or (detector.gpu_batch if detector.device.type == "cuda" else 1)
     with ThreadPoolExecutor(4) as threads:
         inputs = (threads.map if detector.device.type == "cuda" else map)(fetch, records, photos)
-        for start in range(0, len(records), size):
-            yield slice(start, start + size), backbone_features(detector, list(islice(inputs, size)))
+        for part in _parts(photos, size, alike=not detector.cacheable):
+            yield part, backbone_features(detector, list(islice(inputs, part.stop - part.start)))
+
+
+def _parts(photos: Sequence[Photo], size: int, alike: bool) -> Iterator[slice]:
+    """With `alike`, a batch holds one shape of photo: padding to a neighbour's shape would change its results."""
+    start = 0
+    for _, run in groupby(photos, lambda photo: alike and photo.image.size):
+        end = start + len(list(run))
+        yield from (slice(first, min(first + size, end)) for first in range(start, end, size))
+        start = end

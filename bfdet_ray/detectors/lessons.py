@@ -86,6 +86,8 @@ class Course:
     image_counts: list[int] = field(default_factory=list)  # For each known name.
     annotated: bool = True  # Otherwise the known boxes are the detector's own, and teach it nothing about boxes.
     base: bool = False  # Boxes alone, without the host's other losses.
+    pseudo_losses: bool = True  # Whether pseudo-boxes are positives for the detector's own losses too.
+    compile: bool = False
     weak_names: list[str] = field(default_factory=list)
     teacher: ModelFiles | None = None  # CLIP, for a host that looks at crops as it trains.
     precision: str = "mixed"

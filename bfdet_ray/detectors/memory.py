@@ -24,9 +24,12 @@ class Memory(nn.Module):
     def offer(self, group: int, vectors: Tensor, photos: Tensor) -> None:
         self._offered.append((group, vectors.detach().cpu(), photos.cpu()))
 
+    def discard(self) -> None:
+        self._offered = []
+
     def commit(self) -> None:
         offered = sorted((each for part in from_all_workers(self._offered) for each in part), key=lambda each: each[0])
-        self._offered = []
+        self.discard()
         vectors = torch.cat([self.vectors.cpu(), *(vectors for _, vectors, _ in offered)])
         self.restore(vectors, torch.cat([self.photos.cpu(), *(photos for *_, photos in offered)]))
 

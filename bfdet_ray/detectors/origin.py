@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bfdet_ray.config import Config
+from bfdet_ray.data.names import without
 from bfdet_ray.detectors.blueprint import SETTINGS, Blueprint, read_blueprint
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
+from bfdet_ray.runtime.model_folder import CARD
 
 if TYPE_CHECKING:
     from bfdet_ray.detectors.protocol import Detector
@@ -43,7 +47,7 @@ class Origin:
         return new_detector(self)
 
 
-def find_origin(config: Config) -> Origin:
+def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
     detector = config.detector
     clip = pin(str(detector.clip))
     captioned = detector.host == "baron" and bool(config.data.captions)
@@ -52,12 +56,22 @@ def find_origin(config: Config) -> Origin:
     weights, proposer = (pin(source) if source else None for source in (detector.weights, detector.proposer))
     if weights and proposer:
         raise BFDetError("detector.weights holds its own proposer, so leave detector.proposer unset")
+    for key, files in (("weights", weights), ("proposer", proposer)):
+        if files and not files.is_file:
+            _check_unseen(f"detector.{key}", files, held_out)
+    if proposer and not proposer.is_file:
+        stored = read_blueprint(proposer.source)
+        found = f"{stored.kind} on {stored.backbone}"
+        if not stored.kind.endswith("_c4") or stored.backbone != detector.backbone:
+            raise BFDetError(f"detector.proposer must be a C4 detector on {detector.backbone}, not {found}")
     if weights and not weights.is_file:
         _check_fit(read_blueprint(weights.source), blueprint)
     if weights and weights.is_file and detector.host == "vild":
         raise BFDetError("ViLD released no PyTorch checkpoint: leave detector.weights unset, or give a run's model/")
     is_needed = not (weights or proposer) and detector.backbone_weights != "random"
     backbone = pin(str(detector.backbone_weights)) if is_needed else None
+    if backbone and backbone.is_file:
+        raise BFDetError("detector.backbone_weights must be a timm name or folder; a host's file is detector.weights")
     return Origin(blueprint, clip, weights, backbone, proposer, detector.trust_pickle, config.seed, config.precision)
 
 
@@ -75,6 +89,13 @@ def _clip_config(clip: ModelFiles, config: Config) -> dict:
     if detector.host == "baron" and not config.data.captions and is_resnet:
         raise BFDetError(f"baron learns from a ViT's patches, and detector.clip={clip.source} is a ResNet")
     return settings
+
+
+def _check_unseen(key: str, files: ModelFiles, held_out: Sequence[str]) -> None:
+    card = f"{files.source}/{CARD}"
+    known = storage.read_json(card)["known"] if storage.exists(card) else []
+    if seen := sorted(set(known) - set(without(known, held_out))):
+        raise BFDetError(f"{key} was trained on boxes of {', '.join(seen[:5])}, which this run holds out as novel")
 
 
 def _check_fit(stored: Blueprint, wanted: Blueprint) -> None:

@@ -121,6 +121,8 @@ class OwlDetector(Detector):
         ]
         pairs = Pairing(*map(torch.stack, zip(*each, strict=True)))
         sums, pseudo = class_losses(logits, pairs, len(self.course.known)), pairs.pseudo_classes >= 0
+        if not self.course.pseudo_losses:
+            del sums[PSEUDO_LOSS]
         if self.course.annotated:
             priors = self.model.box_bias.expand_as(boxes)[pairs.regressed]
             sums |= box_losses(self._locate(tokens[pairs.regressed], priors), pairs.boxes[pairs.regressed])

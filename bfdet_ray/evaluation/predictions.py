@@ -33,7 +33,7 @@ def predict_index(
     run: Run, index: Stage, model: ModelFiles, known: list[str], cache: FeatureCache | None, folder: str
 ) -> Row:
     worker = partial(PredictionWorker, run.config, index.summary["categories"], model, known, cache, folder)
-    _, skipped = map_photos(run, "evaluate", index, worker)
+    _, skipped = map_photos(run, "evaluate", index, worker, folder)
     return {"skipped": skipped, "masks": run.config.detector.masks}
 
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import compress
+
+import torch
 
 from bfdet_ray.data.coco import image_paths, parse_coco
 from bfdet_ray.data.names import clean, name_key
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.labelling.tables import LABELS
+from bfdet_ray.method.matching import repeats
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
@@ -29,16 +34,24 @@ def import_labels(location: str, index: Stage, known: list[str], ignored: list[s
     count, sizes = 0, index.summary["shard_sizes"]
     for shard in range(len(sizes)):
         rows = []
-        for record in index.rows(shard, ["image_id", "file_name", "width", "height"]):
+        for record in index.rows(shard, ["image_id", "file_name", "width", "height", "boxes", "names"]):
             if own := boxes[record["image_id"]]:
                 _check_photo(record, images[record["image_id"]], location)
             labels = [label for each in own if (label := _label(each, names[each["category_id"]], record, location))]
+            labels = _new(labels, record)
             rows.append({"image_id": record["image_id"], "labels": sorted(labels, key=lambda each: -each["score"])})
             count += len(labels)
         storage.write_rows(storage.shard_path(folder, shard), rows, LABELS)
     if not count:
         raise BFDetError(f"train.labels={location} has no box with a score, or of a new class, on these photos")
     return {"gates": [], "shard_sizes": sizes}
+
+
+def _new(labels: list[Row], record: Row) -> list[Row]:
+    same = [name_key(label["name"]) == name_key(name) for label in labels for name in record["names"]]
+    same_name = torch.tensor(same, dtype=torch.bool).reshape(len(labels), len(record["names"]))
+    again = repeats(as_boxes([label["box"] for label in labels]), as_boxes(record["boxes"]), same_name)
+    return list(compress(labels, (~again).tolist()))
 
 
 def _check_photo(record: Row, image: Row, location: str) -> None:

@@ -8,22 +8,19 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
 
 from bfdet_ray.config import LabelConfig
-from bfdet_ray.detectors.suppression import NMS_IOU, SCORE_FLOOR, suppress
+from bfdet_ray.detectors.suppression import SCORE_FLOOR, suppress
 from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.labelling.pool import Pool, read_pool, score_boxes
 from bfdet_ray.labelling.tables import LABELS, strength
-from bfdet_ray.method.matching import discount_nested, match, name_probabilities
+from bfdet_ray.method.matching import discount_nested, match, name_probabilities, repeats
 from bfdet_ray.method.regions import inside
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.shards import map_shards
 from bfdet_ray.runtime.storage import Row
 
-# A box this close to an annotation is that object, whatever its name. A cat on a chair overlaps it less.
-REPEAT_IOU = 0.85
 RIVALS_SHOWN = 3
 GATES = ("name against rivals", "match (omega)", "repeats")
 
@@ -31,15 +28,15 @@ GATES = ("name against rivals", "match (omega)", "repeats")
 def match_boxes(run: Run, index: Stage, regions: Stage, objects: Stage | None, vocabulary: Stage, folder: str) -> Row:
     counts: Counter[int] = Counter()
     work = partial(_match_shard, run.config.label, index, regions, objects, vocabulary, folder)
-    for shard_counts in map_shards(run, "match", regions, work):
-        counts.update(shard_counts)
+    for shard_counts in map_shards(run, "match", regions, work, folder):
+        counts.update(dict(enumerate(shard_counts)))
     gates = [{"gate": gate, "tried": counts[step], "passed": counts[step + 1]} for step, gate in enumerate(GATES)]
     return {"gates": gates, "shard_sizes": regions.summary["shard_sizes"]}
 
 
 def _match_shard(
     label: LabelConfig, index: Stage, regions: Stage, objects: Stage | None, vocabulary: Stage, folder: str, shard: int
-) -> Counter[int]:
+) -> list[int]:
     best = objects.summary["suggestions"] if objects else {}
     matcher = Matcher(label, read_pool(vocabulary), best, labels_known=not index.summary["annotated"])
     records, suggested = index.by_image(shard), objects.by_image(shard) if objects else {}
@@ -51,7 +48,7 @@ def _match_shard(
         rows.append({"image_id": image_id, "labels": labels})
         counts.update(dict(enumerate(passed)))
     storage.write_rows(storage.shard_path(folder, shard), rows, LABELS)
-    return counts
+    return [counts[step] for step in range(len(GATES) + 1)]
 
 
 @dataclass(frozen=True)
@@ -104,8 +101,7 @@ class Matcher:
 
     def _repeats(self, record: Row, boxes: Tensor, columns: Tensor) -> Tensor:
         annotated = torch.tensor([self.pool.column(name) for name in record["names"]], dtype=torch.long)
-        limits = torch.where(columns[:, None] == annotated, NMS_IOU, REPEAT_IOU)
-        return (box_iou(boxes, as_boxes(record["boxes"])) > limits).any(1)
+        return repeats(boxes, as_boxes(record["boxes"]), columns[:, None] == annotated)
 
     def _origin(self, column: int, local: list[Row], in_image: list[Row]) -> Row:
         """Where the name came from, with the nearest suggestion that gave it."""

@@ -44,7 +44,7 @@ def find_objects(
     seen: dict[str, float] = {}
     tried = passed = 0
     check = partial(_check, label, index, regions, scenes, candidates, clip, folder)
-    for suggestions, shard_passed, shard_seen in map_shards(run, "check objects", regions, check):
+    for suggestions, shard_passed, shard_seen in map_shards(run, "check objects", regions, check, folder):
         tried, passed = tried + len(suggestions), passed + shard_passed
         for suggestion in suggestions:
             best[suggestion["name"]] = max(best.get(suggestion["name"], suggestion), suggestion, key=strength)

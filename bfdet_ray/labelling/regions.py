@@ -39,10 +39,10 @@ def find_regions(
     folder: str,
 ) -> Row:
     worker = partial(RegionWorker, run.config, known, weights, clip, cache, folder)
-    summaries, skipped = map_photos(run, "regions", index, worker)
+    summaries, skipped = map_photos(run, "regions", index, worker, folder)
     return {
         "shard_sizes": [summary["photos"] for summary in sorted(summaries, key=lambda summary: summary["shard"])],
-        "contexts": sorted({context for summary in summaries for context in summary["contexts"]}),
+        "contexts": sorted({tuple(context) for summary in summaries for context in summary["contexts"]}),
         "skipped": skipped,
     }
 
@@ -83,7 +83,11 @@ class RegionWorker:
             for region, (masked, whole) in zip(regions, self.clip.embed_crops(crops).split(2), strict=True):
                 region.update(masked=pack(masked), whole=pack(whole))
         storage.write_rows(storage.shard_path(self.folder, shard), rows, REGIONS)
-        return {"shard": shard, "photos": len(rows), "contexts": {tuple(region["context"]) for region in regions}}
+        return {
+            "shard": shard,
+            "photos": len(rows),
+            "contexts": sorted({tuple(region["context"]) for region in regions}),
+        }
 
     def _describe(self, record: Row, photo: Photo, proposals: Proposals) -> tuple[Row, list[Tensor]]:
         """The photo's row, and a masked and a whole crop for each of its regions."""

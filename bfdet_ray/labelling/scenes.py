@@ -54,10 +54,12 @@ def find_scenes(
     pairs: defaultdict[tuple[Context, str], Fraction] = defaultdict(Fraction)
     tried = passed = 0
     for shard_pairs, shard_tried in map_shards(
-        run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder)
+        run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder), folder
     ):
-        for pair, rank in shard_pairs:
-            pairs[pair] += Fraction(1, rank)  # Exact, so that the order in which shards finish breaks no tie.
+        for (context, scene), rank in shard_pairs:
+            pairs[tuple(context), scene] += Fraction(
+                1, rank
+            )  # Exact, so that the order in which shards finish breaks no tie.
         tried, passed = tried + shard_tried, passed + len(shard_pairs)
     if not passed:
         raise BFDetError(

@@ -35,7 +35,7 @@ def survey_names(run: Run, index: Stage, regions: Stage, pool: Pool, least: floa
     count = len(pool.names)
     total = Survey(np.zeros(count), np.zeros(count), np.zeros((count, count)), np.zeros((count, count)))
     work = partial(_survey_shard, run.config.label, index, regions, pool, min(CLAIM_SCORE, least))
-    for columns, part in map_shards(run, "survey names", regions, work):
+    for columns, part in map_shards(run, "survey names", regions, work, None):
         total.best[columns] = np.maximum(total.best[columns], part.best)
         total.whole[columns] += part.whole
         total.earned[columns] += part.earned

@@ -33,7 +33,7 @@ PROPOSALS, CROPS = 300, (1.0, 1.5)
 def derive_teacher(run: Run, index: Stage, weights: ModelFiles, clip: ModelFiles, folder: str) -> Row:
     from bfdet_ray.runtime.shards import map_photos
 
-    map_photos(run, "teacher", index, partial(TeacherWorker, run.config, weights, clip, folder))
+    map_photos(run, "teacher", index, partial(TeacherWorker, run.config, weights, clip, folder), folder)
     return {}
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area
+from torchvision.ops import box_area, box_iou
 
 from bfdet_ray.method.regions import shared_area
 
 NESTED_PENALTY = 1.5
+# A box this close to an annotation is that object, whatever its name. A cat on a chair overlaps it less.
+REPEAT_IOU, SAME_NAME_IOU = 0.85, 0.5
 
 
 def similarities(boxes: Tensor, names: Tensor) -> Tensor:
@@ -30,6 +32,11 @@ def match(probabilities: Tensor, omega: float = 0.6) -> tuple[Tensor, Tensor]:
         probabilities = probabilities.new_zeros(len(probabilities), 1)
     best, names = probabilities.max(-1)
     return names, best > omega
+
+
+def repeats(boxes: Tensor, annotated: Tensor, same_name: Tensor) -> Tensor:
+    """Which `boxes` [B] are an `annotated` object [G] again. `same_name` is [B, G]."""
+    return (box_iou(boxes, annotated) > torch.where(same_name, SAME_NAME_IOU, REPEAT_IOU)).any(1)
 
 
 def discount_nested(boxes: Tensor, scores: Tensor, names: Tensor) -> Tensor:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import shutil
-import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from bfdet_ray.config.fields import CHECKPOINT_SUFFIXES
@@ -34,7 +31,7 @@ class ModelFiles:
         if self.source.startswith("/"):
             return self.source
         if "://" in self.source:
-            return _download_folder(self.source, self.revision)
+            return _download_folder(self.source)
         return _snapshot(self.source, self.revision)
 
 
@@ -69,9 +66,15 @@ def _snapshot(name: str, revision: str | None) -> str:
     raise BFDetError(f"the model {name} has no safetensors weights")
 
 
-@cache
-def _download_folder(source: str, revision: str) -> str:
-    folder = tempfile.mkdtemp(prefix=f"bfdet-{revision}-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    storage.copy_folder(source, folder)
-    return folder
+def _download_folder(source: str) -> str:
+    """One copy on each node, of the folder as it is now."""
+    from filelock import FileLock
+
+    cache = Path("~/.cache/bfdet/models", storage.fingerprint(source)).expanduser()
+    folder = cache / storage.fingerprint(storage.list_files(source))
+    with FileLock(f"{cache}.lock"):
+        if not folder.exists():
+            shutil.rmtree(cache, ignore_errors=True)
+            storage.copy_folder(source, f"{folder}.partial")
+            Path(f"{folder}.partial").rename(folder)
+    return str(folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.hub import ModelFiles, pin
 from bfdet_ray.runtime.storage import Row
 
@@ -26,6 +27,7 @@ def trained_names(card: Row) -> list[str]:
 
 def open_model_folder(source: str) -> tuple[ModelFiles, Row]:
     """The files and the card of a model folder, or of the run folder that holds it."""
+    check_places([source])
     for folder in (source, f"{source}/model"):
         if storage.exists(f"{folder}/{CARD}"):
             return pin(folder), storage.read_json(f"{folder}/{CARD}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +16,25 @@ import yaml
 
 from bfdet_ray.config import Config
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime import console, lease, storage
 from bfdet_ray.runtime.cluster import Capacity, connect
 from bfdet_ray.runtime.storage import Row
 
 MARKER = "_DONE.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
 REVISION = 2
-OWNED = ("config.yaml", "labels", "model", "metrics.json", "report.html", "checkpoints", "stages", "cache", "logs")
+OWNED = (
+    "config.yaml",
+    "labels",
+    "model",
+    "metrics.json",
+    "report.html",
+    "checkpoints",
+    "stages",
+    "cache",
+    "logs",
+    "tensorboard",
+)
 
 
 @dataclass(frozen=True)
@@ -48,13 +59,13 @@ class Run:
         self.config = config
         self.folder = config.output
         self.log: str | None = None
-        self._exits = ExitStack()
+        self._exits, self._claimed = ExitStack(), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._exits.close()
+        self._exits.__exit__(kind, error, traceback)
         if error is not None and self.log:
             error.add_note(f"Ray's log: {self.log}")
 
@@ -72,7 +83,9 @@ class Run:
         )
 
     def claim_folder(self) -> None:
-        """Refuse a folder in which a run would overwrite somebody's files."""
+        """Refuse a folder in which a run would overwrite somebody's files, or that another run is using."""
+        if self._claimed:
+            return
         if storage.exists(self.folder) and not storage.is_folder(self.folder):
             raise BFDetError(f"output {self.folder} is a file, not a folder")
         if storage.exists(f"{self.folder}/run.json"):
@@ -81,6 +94,8 @@ class Run:
             raise BFDetError(f"output {self.folder} is not a run folder, and a run would overwrite its {taken[0]}")
         else:
             storage.write_json(f"{self.folder}/run.json", {})
+        self._exits.enter_context(lease.held(self.folder))
+        self._claimed = True
 
     def save_config(self) -> None:
         settings = yaml.safe_dump(self.config.model_dump(), sort_keys=False, allow_unicode=True)
@@ -94,6 +109,11 @@ class Run:
         if done := self.finished(name, inputs, publishes):
             return done
         key, folder = self._place(name, inputs, publishes)
+        # Another run may share the stages, and be making this very one.
+        with nullcontext() if publishes else lease.held(folder, wait=True):
+            return self.finished(name, inputs, publishes) or self._build(key, folder, build)
+
+    def _build(self, key: str, folder: str, build: Callable[[str], Row]) -> Stage:
         marker = f"{folder}/{MARKER}"
         storage.delete(marker)
         start = time.monotonic()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
 import pickle
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +19,7 @@ from ray.exceptions import RayError
 from bfdet_ray.data.images import Photo, UnreadableImage, load_photo
 from bfdet_ray.data.index import report_skipped
 from bfdet_ray.errors import BFDetError, last_line
-from bfdet_ray.runtime import console
+from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
 
@@ -32,64 +36,111 @@ class PhotoWorker(Protocol):
 
 
 def map_photos(
-    run: Run, title: str, index: Stage, make_worker: Callable[[], PhotoWorker]
+    run: Run, title: str, index: Stage, make_worker: Callable[[], PhotoWorker], folder: str
 ) -> tuple[list[Row], list[str]]:
-    """Decode on CPUs, then run a pool of actors, on GPUs if there are any.
+    """Decode on CPUs, then run a pool of actors, on GPUs if there are any. It resumes from the receipts in `folder`.
 
     Returns each shard's summary, and a line for each photo that could not be read.
     """
-    capacity, shards = run.cluster, len(index.summary["shard_sizes"])
-    if capacity.gpus:
-        actors, threads, resources = min(capacity.gpus, shards), 1, {"num_gpus": 1.0, "num_cpus": 1.0}
-        decoders = 8 * actors
-    else:
-        actors, threads = _cpu_pool(run, shards)
-        decoders, resources = actors, {"num_cpus": threads - DECODER_CPUS}
-    decoded = _shard_numbers(index).map(
-        partial(_decode, index), num_cpus=DECODER_CPUS, compute=ray.data.TaskPoolStrategy(size=decoders)
-    )
-    pool = ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2)
-    done = decoded.map(_PhotoActor, fn_constructor_args=(make_worker, threads), compute=pool, **resources)
-    results = list(_results(title, index, done))
+
+    def start(shards: list[int]) -> ray.data.Dataset:
+        capacity = run.cluster
+        if capacity.gpus:
+            actors, threads, resources = min(capacity.gpus, len(shards)), 1, {"num_gpus": 1.0, "num_cpus": 1.0}
+            decoders = 8 * actors
+        else:
+            actors, threads = _cpu_pool(run, index)
+            decoders, resources = actors, {"num_cpus": threads - DECODER_CPUS}
+        setting = _Setting(threads, folder)
+        decoded = _numbers(shards).map(
+            partial(_decode, setting, index), num_cpus=DECODER_CPUS, compute=ray.data.TaskPoolStrategy(size=decoders)
+        )
+        # It starts with the first node that is ready, and goes on with those that are left.
+        pool = ray.data.ActorPoolStrategy(
+            min_size=1, max_size=actors, initial_size=actors, max_tasks_in_flight_per_actor=2
+        )
+        return decoded.map(_PhotoActor, fn_constructor_args=(make_worker, setting), compute=pool, **resources)
+
+    results = list(_results(title, index, folder, start))
     skipped, earlier = sorted(line for _, lines in results for line in lines), len(index.summary["skipped"])
     report_skipped(skipped, sum(index.summary["shard_sizes"]) + earlier, run.config.data.max_unreadable, earlier)
     return [summary for summary, _ in results], skipped
 
 
-def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Result]) -> Iterator[Result]:
-    """`work(shard)` on CPU tasks, whose processes Ray reuses from stage to stage. Results come in any order."""
-    tasks, threads = _cpu_pool(run, len(index.summary["shard_sizes"]))
-    done = _shard_numbers(index).map(
-        partial(_run_task, ray.put(work), threads), num_cpus=threads, compute=ray.data.TaskPoolStrategy(size=tasks)
-    )
-    return _results(title, index, done)
+def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Any], folder: str | None) -> Iterator[Any]:
+    """`work(shard)` on CPU tasks, whose processes Ray reuses from stage to stage. Results come in any order.
+
+    With a `folder` to keep them in, they come as JSON gives them back, and a rerun does only the shards that are left.
+    """
+
+    def start(shards: list[int]) -> ray.data.Dataset:
+        tasks, threads = _cpu_pool(run, index)
+        task = partial(_run_task, ray.put(work), _Setting(threads, folder))
+        return _numbers(shards).map(task, num_cpus=threads, compute=ray.data.TaskPoolStrategy(size=tasks))
+
+    return _results(title, index, folder, start)
 
 
 def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
     """`work()` on a worker, so that the driver loads no model."""
     threads = run.cluster.cpus_per_node
     with _worker_errors(title):
-        return ray.get(ray.remote(_run_once).remote(work, threads))
+        return ray.get(ray.remote(_run_once).remote(work, _Setting(threads)))
 
 
-def _cpu_pool(run: Run, shards: int) -> tuple[int, int]:
-    """How many workers, and how many threads each."""
-    capacity = run.cluster
+@dataclass(frozen=True)
+class _Setting:
+    """What a worker takes from the driver."""
+
+    threads: int
+    receipts: str | None = None
+    store: dict[str, str] = field(default_factory=storage.worker_environment)
+
+    def enter(self) -> None:
+        import torch  # Decoding tasks share this module, and start faster without torch.
+
+        os.environ.update(self.store)
+        torch.set_num_threads(self.threads)
+
+    def done(self, shard: int, result: Any) -> Row:
+        """The receipt comes after the shard's table, so it shows that the table is whole."""
+        if self.receipts:
+            storage.write_json(f"{self.receipts}/{_receipt(shard)}", {"result": result})
+            result = json.loads(json.dumps(result))
+        return {"id": shard, "result": pickle.dumps(result)}
+
+
+def _receipt(shard: int) -> str:
+    return f"part-{shard:06d}.json"
+
+
+def _cpu_pool(run: Run, index: Stage) -> tuple[int, int]:
+    """How many workers, and how many threads each. A resumed stage keeps its threads, since they affect rounding."""
+    capacity, shards = run.cluster, len(index.summary["shard_sizes"])
     threads = max(1, capacity.cpus_per_node // min(CPU_WORKERS_PER_NODE, shards))
     return min(shards, capacity.cpus // threads), threads
 
 
-def _shard_numbers(index: Stage) -> ray.data.Dataset:
+def _numbers(shards: list[int]) -> ray.data.Dataset:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
-    shards = len(index.summary["shard_sizes"])
-    return ray.data.from_items([{"id": shard} for shard in range(shards)], override_num_blocks=shards)
+    return ray.data.from_items([{"id": shard} for shard in shards], override_num_blocks=len(shards))
 
 
-def _results(title: str, index: Stage, done: ray.data.Dataset) -> Iterator[Any]:
+def _results(
+    title: str, index: Stage, folder: str | None, start: Callable[[list[int]], ray.data.Dataset]
+) -> Iterator[Any]:
     sizes = index.summary["shard_sizes"]
-    with console.progress(title, sum(sizes), "photo") as bar, _worker_errors(title):
-        for row in done.iter_rows():
+    present = storage.list_files(folder) if folder and storage.is_folder(folder) else {}
+    left = [shard for shard in range(len(sizes)) if _receipt(shard) not in present]
+    with ThreadPoolExecutor(16) as threads:
+        earlier = [f"{folder}/{_receipt(shard)}" for shard in range(len(sizes)) if _receipt(shard) in present]
+        yield from (receipt["result"] for receipt in threads.map(storage.read_json, earlier))
+    if not left:
+        return
+    rows = start(left).iter_rows()
+    with console.progress(title, sum(sizes[shard] for shard in left), "photo") as bar, _worker_errors(title):
+        for row in rows:
             result = pickle.loads(row["result"])
             if isinstance(result, BFDetError):
                 raise result
@@ -107,12 +158,13 @@ def _worker_errors(title: str) -> Iterator[None]:
         raise BFDetError(f"{title} failed on a worker: {last_line(error)}") from error
 
 
-def _run_once(work: Callable[[], Result], threads: int) -> Result:
-    _use_threads(threads)
+def _run_once(work: Callable[[], Result], setting: _Setting) -> Result:
+    setting.enter()
     return work()
 
 
-def _decode(index: Stage, row: Row) -> Row:
+def _decode(setting: _Setting, index: Stage, row: Row) -> Row:
+    os.environ.update(setting.store)
     records, photos, skipped = [], [], []
     for record in index.rows(row["id"]):
         try:
@@ -123,14 +175,15 @@ def _decode(index: Stage, row: Row) -> Row:
     return {"id": row["id"], "shard": pickle.dumps((records, photos, skipped))}
 
 
-def _run_task(work: ray.ObjectRef, threads: int, row: Row) -> Row:
-    _use_threads(threads)
-    return {"id": row["id"], "result": pickle.dumps(ray.get(work)(int(row["id"])))}
+def _run_task(work: ray.ObjectRef, setting: _Setting, row: Row) -> Row:
+    setting.enter()
+    return setting.done(int(row["id"]), ray.get(work)(int(row["id"])))
 
 
 class _PhotoActor:
-    def __init__(self, make_worker: Callable[[], PhotoWorker], threads: int) -> None:
-        _use_threads(threads)
+    def __init__(self, make_worker: Callable[[], PhotoWorker], setting: _Setting) -> None:
+        setting.enter()
+        self.setting = setting
         self.worker: PhotoWorker | BFDetError
         try:
             self.worker = make_worker()
@@ -140,11 +193,5 @@ class _PhotoActor:
     def __call__(self, row: Row) -> Row:
         if isinstance(self.worker, BFDetError):
             return {"id": row["id"], "result": pickle.dumps(self.worker)}
-        records, photos, skipped = pickle.loads(row["shard"])
-        return {"id": row["id"], "result": pickle.dumps((self.worker(int(row["id"]), records, photos), skipped))}
-
-
-def _use_threads(threads: int) -> None:
-    import torch  # Decoding tasks share this module, and start faster without torch.
-
-    torch.set_num_threads(threads)
+        shard, (records, photos, skipped) = int(row["id"]), pickle.loads(row["shard"])
+        return self.setting.done(shard, (self.worker(shard, records, photos), skipped))

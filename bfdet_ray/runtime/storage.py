@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,14 +15,16 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.runtime import s3
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 
-@lru_cache
 def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
     try:
+        if s3.is_s3(uri):
+            return s3.filesystem(bucket := s3.split(uri)[0]), bucket
         return fs.FileSystem.from_uri(uri)
     except (pa.ArrowException, OSError) as error:
         raise BFDetError(f"cannot open {uri}: {one_line(error)}") from None
@@ -42,7 +42,7 @@ def resolve(location: str) -> tuple[fs.FileSystem, str]:
 
 def worker_environment() -> dict[str, str]:
     """What another node needs in its environment to reach the same store. It holds no secret."""
-    return {name: os.environ[name] for name in ("AWS_ENDPOINT_URL_S3", "AWS_REGION") if name in os.environ}
+    return s3.environment()
 
 
 def info(location: str) -> fs.FileInfo:
@@ -94,14 +94,19 @@ def read_bytes(location: str) -> bytes:
 @contextmanager
 def open_write(location: str) -> Iterator[pa.NativeFile]:
     filesystem, path = resolve(location)
-    filesystem.create_dir(str(PurePosixPath(path).parent))
+    if not s3.is_s3(location):  # S3 has no folders to make.
+        filesystem.create_dir(str(PurePosixPath(path).parent))
     partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
     try:
         with filesystem.open_output_stream(partial, compression=None) as file:
             yield file
-        filesystem.move(partial, path)
-    except BaseException:
-        if filesystem.get_file_info(partial).is_file:
+            size = None if file.closed else file.tell()
+        if s3.is_s3(location) and (size or 0) > s3.LARGEST_COPY:
+            s3.move_large(partial, path)
+        else:
+            filesystem.move(partial, path)
+    except BaseException as error:
+        if not s3.is_outage(error) and filesystem.get_file_info(partial).is_file:
             filesystem.delete_file(partial)
         raise
 

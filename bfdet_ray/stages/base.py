@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class BaseStages(InputStages):
     @cached_property
     def origin(self) -> Origin:
-        return find_origin(self.config)
+        return find_origin(self.config, self.held_out)
 
     @cached_property
     def weights(self) -> ModelFiles:
@@ -57,7 +57,7 @@ class BaseStages(InputStages):
 
     def training_key(self, schedule: Schedule) -> Row:
         """The settings that change the trained weights."""
-        neutral = {"workers", "checkpoint_every", "cache_gb", "labels"}
+        neutral = {"workers", "checkpoint_every", "cache_gb", "labels", "compile"}
         return {"seed": self.config.seed, "held_back": self.held_back, **schedule.model_dump(exclude=neutral)}
 
     def course(self, base: bool) -> Course:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
+from hashlib import sha256
 from typing import Literal
 
 from bfdet_ray.data.index import Selection, Source, build_index
@@ -85,7 +86,17 @@ class InputStages:
         source, limit = Source.scan(images, annotations), self.config.data.max_unreadable
         self.run.claim_folder()
         inputs = [source.key, asdict(selection), limit]
-        return self.run.stage(name, inputs, lambda folder: build_index(source, selection, limit, folder))
+
+        def build(folder: str) -> storage.Row:
+            summary = build_index(source, selection, limit, folder)
+            shards = (
+                storage.read_bytes(storage.shard_path(folder, each)) for each in range(len(summary["shard_sizes"]))
+            )
+            return summary | {"digest": storage.fingerprint(summary, [sha256(each).hexdigest() for each in shards])}
+
+        # Later stages follow what the index holds, so that a photo which it does not list retrains nothing.
+        stage = self.run.stage(name, inputs, build)
+        return replace(stage, key=stage.summary["digest"])
 
 
 def _locations(index: Stage) -> dict[int, str]:

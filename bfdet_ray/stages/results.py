@@ -11,6 +11,7 @@ from bfdet_ray.checks import check_classes, check_locations
 from bfdet_ray.data.names import without
 from bfdet_ray.detectors import check_installed, load_detector
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.access import check_access
 from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.model_folder import CARD
 from bfdet_ray.runtime.run import Stage
@@ -29,6 +30,7 @@ class Stages(LabellingStages):
     def check(self) -> None:
         """All that can be refused before a model loads."""
         config = self.config
+        check_access(config)
         check_locations(config)
         check_installed(config.detector.kind)
         check_classes(config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
@@ -119,7 +121,8 @@ class Stages(LabellingStages):
         job = self.job(partial(_open, self.config.detector.kind, self.weights, self.config.precision))
         key = self.run.key("model", self._model_inputs)
         summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
-        self.withdraw(REPORT_FILE, METRICS_FILE)
+        earlier = {name.partition("/")[0] for name in storage.list_files(f"{self.run.folder}/checkpoints")} - {key}
+        self.withdraw(REPORT_FILE, METRICS_FILE, *(f"checkpoints/{name}" for name in earlier))
         return summary
 
 

@@ -12,6 +12,8 @@ from bfdet_ray.runtime.storage import Row
 from bfdet_ray.training.order import repeat_factor
 
 PHOTO = ["image_id", "file_name", "stamp", "position", "width", "height"]
+# Without the evidence, which is most of the table.
+LABELS = [f"labels.list.element.{field}" for field in ("name", "box", "score")]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class TrainingPhotos:
 
     def rows(self, shard: int, columns: list[str]) -> list[Row]:
         """With `labels` and the teacher's columns too, where those stages exist."""
-        matches = self.matches.by_image(shard) if self.matches else {}
+        matches = self.matches.by_image(shard, LABELS) if self.matches else {}
         teacher = self.teacher.by_image(shard) if self.teacher else {}
         return [
             row | matches.get(row["image_id"], {}) | teacher.get(row["image_id"], {})

@@ -67,7 +67,7 @@ class Samples(ABC):
         self.skipped: set[str] = set()
         self._order = lru_cache(2)(lambda epoch: epoch_order(source.factors, seed, epoch))
         self._shard = lru_cache(2 * WINDOW)(self._read_shard)
-        self._tables = threading.Lock()
+        self._ordering = threading.Lock()
 
     def __getitem__(self, position: int) -> Sample:
         for place in range(position, position + MOST_UNREADABLE_IN_A_ROW):
@@ -79,9 +79,9 @@ class Samples(ABC):
 
     def _draw(self, position: int) -> tuple[Row, np.random.Generator]:
         epoch, offset = divmod(position, self.photos)
-        with self._tables:
+        with self._ordering:
             shard, row = self._order(epoch)[offset].tolist()
-            return self._shard(shard)[row], np.random.default_rng([self.seed, epoch, offset, self.stream])
+        return self._shard(shard)[row], np.random.default_rng([self.seed, epoch, offset, self.stream])
 
     def _sample(self, record: Row, random: np.random.Generator) -> Sample:
         captions = _shuffled_captions(record, random)

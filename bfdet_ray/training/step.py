@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,12 +18,14 @@ from bfdet_ray.detectors.features import Input, backbone_features
 from bfdet_ray.detectors.lessons import Course, Group, Targets, Totals
 from bfdet_ray.detectors.memory import Memory
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, PSEUDO_OBJECTNESS, Detector
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import Diverged
 from bfdet_ray.method.loss import bfdet_loss, total_loss
 from bfdet_ray.runtime.devices import from_all_workers, workers
 
 WARM_UP = 0.1
 MOMENTUM = 0.9
+# Steps in a row whose loss or gradient is not finite.
+MOST_SKIPPED = 2
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,7 @@ class Objective(nn.Module):
         features = backbone_features(self.detector, [sample.input for sample in batch.samples])
         names, weight = self.names + self.offsets, self.config.bfdet_weight
         own, regions, labels = self.detector.losses(features, batch.group, names, totals)
-        for name in (PSEUDO_LOSS, PSEUDO_OBJECTNESS):
-            if (loss := own.pop(name, None)) is not None and self.config.pseudo_losses:
-                own[name] = loss * weight
+        own = {name: loss * weight if name in (PSEUDO_LOSS, PSEUDO_OBJECTNESS) else loss for name, loss in own.items()}
         bfdet = bfdet_loss(regions, names, labels, self.config.tau, totals.pseudo_boxes)
         return {"total": total_loss(own, bfdet, weight), "bfdet": bfdet, **own}
 
@@ -75,7 +75,7 @@ class Learner:
         self.detector, self.course, self.config, self.steps = detector.train(), course, config, steps
         objective = Objective(detector, detector.embed_names(course.names), config)
         self.offsets = objective.offsets
-        heads, backbone = detector.begin(course)
+        heads, backbone = detector.begin(replace(course, pseudo_losses=config.pseudo_losses, compile=config.compile))
         groups = [(parameters, share * config.rate) for parameters, share in heads]
         if detector.name_rate:
             groups.append(([self.offsets], detector.name_rate * config.rate))
@@ -85,6 +85,7 @@ class Learner:
         self.peak_rates = [rate * config.rate_scale for _, rate in groups]
         self.optimiser = _optimiser([{"params": group} for group, _ in groups], config)
         self.memories = [module for module in detector.modules() if isinstance(module, Memory)]
+        self._skipped = 0
         self.objective: nn.Module = objective
         if workers() > 1:  # Every worker has built the same weights. Not every group reaches every head.
             self.objective = nn.parallel.DistributedDataParallel(
@@ -117,13 +118,28 @@ class Learner:
         losses = self.backward(batches)
         norm = nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm, foreach=True)
         if not (norm.isfinite() and math.isfinite(losses["total"])):
-            images = ", ".join(sample.file_name for batch in batches for sample in batch.samples)
-            key = "base.rate" if self.course.base else "train.rate"
-            raise BFDetError(f"training diverged at step {step + 1}, on a batch with {images}: lower {key}")
+            return self._skip(step, batches)
+        self._skipped = 0
         self.optimiser.step()
         for memory in self.memories:
             memory.commit()
         return losses
+
+    def _skip(self, step: int, batches: Sequence[Batch]) -> dict[str, float]:
+        """One bad batch must not end days of training: a resumed run would only meet it again."""
+        self._skipped += 1
+        if self._skipped > MOST_SKIPPED or step == self.steps - 1:
+            images = ", ".join(sample.file_name for batch in batches for sample in batch.samples)
+            key = "base.rate" if self.course.base else "train.rate"
+            raise Diverged(f"training diverged at step {step + 1}, on a batch with {images}: lower {key}")
+        for memory in self.memories:
+            memory.discard()
+        return {"skipped": 1.0}
+
+    @property
+    def rate(self) -> float:
+        """The last step's, for the parameters that take all of `train.rate`."""
+        return self.optimiser.param_groups[0]["lr"] / self.peak_rates[0] * self.config.rate * self.config.rate_scale
 
     def finish(self) -> None:
         """Hand the names' offsets to the detector."""

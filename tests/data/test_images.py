@@ -139,7 +139,7 @@ def test_a_truncated_file_is_refused_and_not_padded(saved, format):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("format", [*FORMATS, "GIF", "BMP", "AVIF"])
+@pytest.mark.parametrize("format", [*FORMATS, "GIF", "BMP", *{"AVIF"} & set(images.FORMATS)])
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(saved, format, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 100_000)
     content, draw = encoded(Image.fromarray(STORED[6]), format, orientation=6), random.Random(0)

@@ -52,6 +52,7 @@ def small_config(inputs, photos, clips, kind, host, *overrides):
 
 def small_job(config):
     """Training with all the host's losses, from an untrained detector and without Ray."""
-    stages = Stages(Run(config))
-    stages.check()
-    return stages.job(stages.origin.build)
+    with Run(config) as run:
+        stages = Stages(run)
+        stages.check()
+        return stages.job(stages.origin.build)

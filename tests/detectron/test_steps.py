@@ -9,7 +9,9 @@ import torch
 from PIL import Image
 from pycocotools import mask as coco_masks
 
+from bfdet_ray.data.images import load_photo
 from bfdet_ray.detectors import load_detector
+from bfdet_ray.detectors.features import feature_batches
 from bfdet_ray.errors import BFDetError
 from tests.detectron.small import PAIRINGS, small_job
 from tests.detectron.workers import second_gradients, work
@@ -112,6 +114,17 @@ def test_a_batch_without_any_box_takes_a_step(small, kind):
     assert learner.step(1, [replace(batch, group=replace(batch.group, targets=[crowded]))])["total"] == 0
 
 
+def test_a_photos_results_do_not_depend_on_its_neighbours(small, photos):
+    detector = small_job(small("centernet2", "base")).open_detector()
+    seen = [load_photo(f"{photos}/{name}.png") for name in ("coffee", "coffee", "astronaut", "chelsea")]
+
+    def scores(size):
+        batches = feature_batches(detector, None, [{}] * 4, seen, size)
+        return [features.dense.logits[0][image] for _, features in batches for image in range(len(features.sizes))]
+
+    torch.testing.assert_close(scores(4), scores(1), atol=1e-4, rtol=0)
+
+
 def test_a_separate_proposer_learns_only_with_the_base_detector(small):
     job = small_job(small("clip_c4", "regionclip"))
     for base in (True, False):
@@ -126,8 +139,8 @@ def test_a_separate_proposer_learns_only_with_the_base_detector(small):
 def test_divergence_is_named(small, kind):
     learner, batches = small_job(small(kind, "vldet")).start()
     learner.parameters[-1].data.fill_(math.nan)
-    with pytest.raises(BFDetError, match=r"diverged at step 1.*train\.rate"):
-        learner.step(0, batches.share(0))
+    with pytest.raises(BFDetError, match=r"diverged at step 4.*train\.rate"):
+        learner.step(3, batches.share(3))
 
 
 @pytest.mark.gpu

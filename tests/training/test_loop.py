@@ -44,14 +44,10 @@ def test_two_workers_with_uneven_shares_and_no_cache_give_one_workers_losses(tra
 
 def test_training_resumes_from_its_checkpoint(train, finished, output):
     shutil.copytree(finished[0] / "checkpoints", output / "checkpoints")
-    [snapshot] = output.glob("checkpoints/*/checkpoint_manager_snapshot.json")
-    state = json.loads(snapshot.read_text())
-    halfway = state["checkpoint_results"][0]
-    assert halfway["metrics"] == {"step": 2}
-    # As if the run had ended after its first checkpoint, which gets a mark that only a resumed run can show.
-    state |= {key: value[:1] for key, value in state.items() if isinstance(value, list)}
-    snapshot.write_text(json.dumps(state | {"latest_checkpoint_result": halfway}))
-    file = snapshot.parent / halfway["checkpoint_dir_name"] / "state.pt"
+    # As if the run had been killed as it wrote its second checkpoint and Ray's list. The first gets a mark.
+    file, last = sorted(output.glob("checkpoints/*/*/state.pt"))
+    last.rename(f"{last}.0.partial")
+    (file.parents[1] / "checkpoint_manager_snapshot.json").write_text('{"checkp')
     stored = torch.load(file)
     stored["history"][0]["mark"] = 1
     torch.save(stored, file)
@@ -60,6 +56,7 @@ def test_training_resumes_from_its_checkpoint(train, finished, output):
     assert losses[0].pop("mark") == 1
     assert losses == finished[1]
     torch.testing.assert_close(weights, finished[2], rtol=0, atol=0)
+    assert not list(output.rglob("*.partial"))
 
 
 def test_the_control_sees_no_pseudo_label(train, output):

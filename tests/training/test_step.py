@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -100,7 +101,20 @@ def test_divergence_names_the_step_and_the_images(tiny):
     one = learner(tiny)
     one.detector.model.class_head.dense0.weight.data.fill_(torch.nan)
     with pytest.raises(BFDetError, match=r"step 4.*coffee\.png"):
-        train(one, [3])
+        train(one, [1, 2, 3])
+
+
+def test_one_bad_batch_is_skipped(tiny):
+    one, [bad] = learner(tiny), batch(load_detector("owl", tiny))
+    before = copy.deepcopy(one.parameters)
+    poisoned = replace(bad.samples[0], input=Input(torch.full((36, 32), torch.nan).half()))
+    assert one.step(0, [replace(bad, samples=[poisoned])]) == {"skipped": 1}
+    assert all(map(torch.equal, before, one.parameters)) and train(one, [1])[0]["total"] > 0
+
+
+def test_the_paper_has_l_bfdet_alone(tiny):
+    assert "pseudo_class" in train(learner(tiny), [0])[0]
+    assert set(train(learner(tiny, pseudo_losses=False), [0])[0]) == {"total", "bfdet", "class", "l1", "giou"}
 
 
 def test_the_rate_warms_up_and_decays():

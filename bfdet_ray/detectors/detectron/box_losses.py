@@ -13,7 +13,7 @@ from torchvision.ops import box_iou, roi_align
 
 from bfdet_ray.detectors.detectron.regions import ImageRegions
 from bfdet_ray.detectors.hosts.bags import within
-from bfdet_ray.detectors.lessons import Targets
+from bfdet_ray.detectors.lessons import Course, Targets
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Losses
 from bfdet_ray.detectors.suppression import has_area
 
@@ -30,10 +30,10 @@ def label_boxes(boxes: Tensor, target: Targets, iou: float, background: int) -> 
 
 
 def box_losses(
-    regions: ImageRegions, proposals: Sequence[Tensor], targets: Sequence[Targets], names: Tensor, background: int
+    regions: ImageRegions, proposals: Sequence[Tensor], targets: Sequence[Targets], names: Tensor, course: Course
 ) -> Losses:
-    """The class and box losses, summed over the stages, and the mask loss. The first `background` names are known."""
-    network, known = regions.network, names[:background]
+    """The class and box losses, summed over the stages, and the mask loss."""
+    network, background, known = regions.network, len(course.known), names[: len(course.known)]
     pseudo_classes = torch.cat([target.pseudo_classes for target in targets])
     boxes = [torch.cat([each, target.boxes]) for each, target in zip(proposals, targets, strict=True)]
     losses: dict[str, Tensor] = defaultdict(lambda: known.new_zeros(()))
@@ -59,7 +59,7 @@ def box_losses(
         vectors, corrections, labels = regions.embed(projected), corrections[is_sampled], torch.cat(classes)
         pseudo_vectors.append(vectors[~is_sampled])
         losses["class"] = losses["class"] + network.host.class_loss(vectors[is_sampled], labels, known)
-        if len(pseudo_classes):
+        if course.pseudo_losses and len(pseudo_classes):
             every = torch.empty_like(is_sampled, dtype=torch.long, device=labels.device)
             every[is_sampled], every[~is_sampled] = labels.where(labels != background, IGNORED), pseudo_classes
             columns = pseudo_classes.unique()

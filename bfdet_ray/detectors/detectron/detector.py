@@ -67,6 +67,8 @@ class TwoStageDetector(Detector):
     def begin(self, course: Course) -> tuple[list[tuple[list[nn.Parameter], float]], list[nn.Parameter]]:
         network, self.course = self.network, course
         network.host.begin(course)
+        if course.compile:
+            network.backbone.compile()
         # A separate proposer learns only while the base detector does, and never if it was given.
         self.trains_proposer = not network.proposer_backbone or (course.base and not network.blueprint.frozen_proposer)
         network.proposer.train(self.trains_proposer)
@@ -86,11 +88,11 @@ class TwoStageDetector(Detector):
         losses = Losses({}, names[:0], targets[0].pseudo_classes[:0])
         if not group.weak:
             losses = box_losses(
-                features, proposer.select(features.dense, features.sizes)[0], targets, names, len(known)
+                features, proposer.select(features.dense, features.sizes)[0], targets, names, self.course
             )
             if self.trains_proposer:
                 losses.own.update(proposer.losses(features.dense, targets))
-            if self.trains_proposer and len(losses.classes):
+            if self.trains_proposer and self.course.pseudo_losses and len(losses.classes):
                 losses.own[PSEUDO_OBJECTNESS] = proposer.positive_loss(
                     features.dense, [each.pseudo for each in targets]
                 )

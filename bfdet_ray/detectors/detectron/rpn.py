@@ -22,6 +22,8 @@ from bfdet_ray.detectors.proposer import Dense, Proposer
 
 SIZES, RATIOS = (32, 64, 128, 256, 512), (0.5, 1.0, 2.0)
 BACKGROUND_IOU, OBJECT_IOU, SAMPLED = 0.3, 0.7, 256
+# An LVIS photo can hold 700 boxes, and box_iou makes eight numbers for each pair of a box and an anchor.
+BOXES_AT_ONCE = 32
 
 # It comes from detectron2's anchors, and a user can do nothing about it.
 warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
@@ -76,7 +78,9 @@ class Rpn(Proposer):
     @torch.no_grad()
     def sample(self, anchors: Tensor, target: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """The anchors that are objects, those that are background, and the objects' boxes."""
-        nearest, labels = self.matcher(box_iou(target.boxes, anchors))
+        nearest, labels = self.matcher(
+            torch.cat([box_iou(part, anchors) for part in target.boxes.split(BOXES_AT_ONCE)])
+        )
         labels[(labels == 0) & target.excuses(anchors, BACKGROUND_IOU)] = -1
         objects, background = subsample_labels(labels, SAMPLED, 0.5, 0)
         return objects, background, target.boxes[nearest[objects]]

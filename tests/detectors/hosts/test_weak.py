@@ -3,6 +3,7 @@ from itertools import permutations
 import pytest
 from open_clip import OPENAI_IMAGENET_TEMPLATES
 from pytest import approx
+from torch.nn.functional import normalize
 
 from bfdet_ray.detectors.lessons import Group
 from tests.detectors.hosts.plain import WHOLE, FakeRegions, bce, cosine, mean, numbers, target
@@ -75,7 +76,7 @@ def test_vldet_matches_nouns_to_proposals_one_to_one(build, reader, backbone, to
     regions = FakeRegions([GROWING, GROWING, GROWING[:1]], stages=stages)
     labels = [("Cat", "zebra"), ("zebra",), ("zebra", "traffic_light")]
     vectors = {
-        noun: sum(reader.sentence(prompt(noun.replace("_", " "))) for prompt in OPENAI_IMAGENET_TEMPLATES)
+        noun: sum(normalize(reader.sentence(each(noun.replace("_", " "))), dim=0) for each in OPENAI_IMAGENET_TEMPLATES)
         for noun in ("Cat", "zebra", "traffic_light")
     }
     # Both of the first image's nouns like the same proposal best.

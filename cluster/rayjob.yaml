@@ -5,7 +5,7 @@ kind: RayJob
 metadata:
   name: bfdet-lvis
 spec:
-  entrypoint: python jobs/train_lvis.py llm.model=Qwen/Qwen3-8B
+  entrypoint: python jobs/train_lvis.py
   backoffLimit: 2  # Each new try gets a new cluster, and resumes from the bucket.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600

@@ -174,7 +174,7 @@ def describe_wait(status: Any) -> str:
         starting[launch.ray_node_type_name] += launch.count
     if not wanted["GPU"] and not (wanted["CPU"] and (starting or not present["CPU"])):
         return ""
-    sums = " and ".join(f"{wanted[key]:g} {key}s" for key in ("GPU", "CPU") if wanted[key])
+    sums = " and ".join(f"{wanted[key]:g} {key}{'s' * (wanted[key] != 1)}" for key in ("GPU", "CPU") if wanted[key])
     if starting:
         nodes = ", ".join(f"{count} x {name}" for name, count in sorted(starting.items()))
         return f"waiting for {sums}: the autoscaler is starting {nodes}"

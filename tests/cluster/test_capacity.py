@@ -110,7 +110,7 @@ def test_a_wait_is_described_with_its_cause():
     )
     assert wait(gpus, failed_instance_requests=failed).endswith("could not start gpu: InsufficientInstanceCapacity")
     assert wait(size=gpus, cpus=6).startswith("waiting for 2 GPUs and 2 CPUs")
-    assert wait([{"CPU": 0.5}]).startswith("waiting for 1 CPUs, from the autoscaler")
+    assert wait([{"CPU": 0.5}]).startswith("waiting for 1 CPU, from the autoscaler")
 
 
 def test_tasks_that_queue_for_their_turn_are_no_wait():

@@ -5,19 +5,22 @@ from __future__ import annotations
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from bfdet_ray.config import Config, load_config
+from bfdet_ray.config import ClusterConfig, Config, LlmConfig, load_config
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.fetching import fetch
+from bfdet_ray.llm.mapping import ask_llm
+from bfdet_ray.llm.serving import serve_llm, stop_llm
 from bfdet_ray.pipeline import Result, base, check, evaluate, label, report, run, train
 from bfdet_ray.prediction import predict
+from bfdet_ray.runtime.cluster import connect
 from bfdet_ray.sample_run import demo
 
 if TYPE_CHECKING:
     from bfdet_ray.model import Model
 
 __all__ = [
-    "BFDetError", "Config", "Result", "base", "check", "demo", "evaluate", "fetch", "label", "load", "load_config",
-    "predict", "report", "run", "train",
+    "BFDetError", "ClusterConfig", "Config", "LlmConfig", "Result", "ask_llm", "base", "check", "connect", "demo",
+    "evaluate", "fetch", "label", "load", "load_config", "predict", "report", "run", "serve_llm", "stop_llm", "train",
 ]  # fmt: skip
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import bfdet_ray
 from bfdet_ray.config import DEFAULT_MIN_SCORE, load_config
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.fetching import DEFAULT_ROOT
+from bfdet_ray.llm.listening import DEFAULT_PORT, KEY_VARIABLE, LOOPBACK, api_key
 from bfdet_ray.reporting.summary import name_counts, summarise
 
 STAGES = {
@@ -50,6 +54,8 @@ def main(arguments: Sequence[str] | None = None, default_config: Path | None = N
 def _perform(options: argparse.Namespace, default_config: Path | None) -> str:
     if options.command == "predict":
         return _predict(options)
+    if options.command == "serve":
+        return _serve_llm(options)
     if options.command == "demo":
         return summarise(bfdet_ray.demo(*filter(None, [options.output])))
     if options.command == "fetch":
@@ -71,6 +77,24 @@ def _predict(options: argparse.Namespace) -> str:
         f"{name}: " + (", ".join(f"{each.name} {each.score:.2f}" for each in detections) or "nothing")
         for name, detections in found.items()
     )
+
+
+def _serve_llm(options: argparse.Namespace) -> str:
+    shared = (options.address or os.environ.get("RAY_ADDRESS", "local")) != "local"
+    if options.stop:
+        if not shared:
+            raise BFDetError("--stop needs a running cluster: give --address or RAY_ADDRESS")
+        return "the LLM is stopped" if bfdet_ray.stop_llm(options.address) else "no LLM was being served"
+    names = "host", "port", "engine", "min_replicas", "max_replicas", "max_requests", "address"
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    with bfdet_ray.serve_llm(options.model, **given) as url:
+        serving = f"the LLM is at {url}" + (f", with the key in {KEY_VARIABLE}" if api_key() else "")
+        if shared:
+            return f"{serving}; `bfdet serve llm --stop` ends it"
+        with suppress(KeyboardInterrupt):
+            print(f"{serving}; Ctrl-C ends it", flush=True)
+            threading.Event().wait()
+    return "the LLM is stopped"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,4 +119,17 @@ def _parser() -> argparse.ArgumentParser:
     fetch.add_argument("dataset", choices=["coco", "lvis"])
     fetch.add_argument("--root", metavar="DIR", default=DEFAULT_ROOT, help="data.root (default: %(default)s)")
     fetch.add_argument("--mirror", metavar="URL", help="a folder of the same archives, instead of the official hosts")
+    services = commands.add_parser("serve", help="serve a model over HTTP").add_subparsers(
+        dest="service", required=True
+    )
+    llm = services.add_parser("llm", help="an OpenAI-compatible endpoint: on a running cluster, or in the foreground")
+    llm.add_argument("model", metavar="MODEL", nargs="?", help="default: Qwen3 on vLLM, SmolLM2 on transformers")
+    llm.add_argument("--port", metavar="N", type=int, default=DEFAULT_PORT, help="default: %(default)s")
+    llm.add_argument("--host", default=LOOPBACK, help=f"any but %(default)s needs a key in {KEY_VARIABLE}")
+    llm.add_argument("--engine", choices=["transformers", "vllm"], help="default: vllm, if there are GPUs and vLLM")
+    llm.add_argument("--min-replicas", metavar="N", type=int, help="default: 1; with 0, an idle service holds no GPU")
+    llm.add_argument("--max-replicas", metavar="N", type=int, help="default: one for each GPU, or each CPU node")
+    llm.add_argument("--max-requests", metavar="N", type=int, help="that may run or wait; more are refused")
+    llm.add_argument("--address", help="a running Ray cluster (default: RAY_ADDRESS)")
+    llm.add_argument("--stop", action="store_true", help="end the service on that cluster")
     return parser

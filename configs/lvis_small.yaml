@@ -10,12 +10,14 @@ detector:
   channels: 64
   rois: 64
   proposals: 8
+llm:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
 label:
   max_prompts: 48
   min_score: 0.3
 base:
   workers: 2
-  steps: 600
+  steps: 400
   batch_size: 4
   rate_batch: 4
   group_size: 2
@@ -25,7 +27,7 @@ base:
   image_size: 256
 train:
   workers: 2
-  steps: 150
+  steps: 100
   batch_size: 4
   warm_up: 15
   augment: flip

@@ -2,6 +2,8 @@
 data:
   root: ~/bfdet-data
   skip_empty: true
+llm:
+  model: Qwen/Qwen3-8B  # On vLLM, with thinking off. It needs a GPU.
 label:
   pool: region
   matcher: clip

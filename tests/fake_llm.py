@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,9 +19,11 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.heads.append(f"{self.path}\n{self.headers}")
-        status, body = self.server.answer(request["messages"][-1]["content"])
+        status, body, *headers = self.server.answer(request["messages"][-1]["content"])
         self.send_response(status)
         self.send_header("Content-Type", "text/html" if body.startswith("<") else "application/json")
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(body.encode())
 
@@ -34,7 +37,7 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def fake_llm(answer):
-    """`answer(question)` gives a status and a body."""
+    """`answer(question)` gives a status, a body and any headers."""
     with Server(("127.0.0.1", 0), Handler) as server, patch.dict(os.environ, no_proxy="127.0.0.1"):
         server.url, server.answer = f"http://127.0.0.1:{server.server_port}/v1", answer
         server.requests, server.heads = [], []
@@ -48,3 +51,8 @@ def fake_llm(answer):
 def listing(scenes, objects):
     """Always these scenes, and always these objects."""
     return lambda question: completion(*[(scenes if "scenes" in question else objects, "stop")] * 2)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

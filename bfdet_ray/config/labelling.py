@@ -10,6 +10,12 @@ from bfdet_ray.config.fields import Count, Endpoint, ModelSource, Names, Positiv
 
 DEFAULT_MIN_SCORE = 0.2
 CLIP_VIT, CLIP_RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
+CPU_LLM, GPU_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-8B"
+Engine = Literal["transformers", "vllm"]
+
+
+def is_qwen3(model: str) -> bool:
+    return "qwen3" in model.lower()
 
 
 class VlmConfig(Section):
@@ -18,13 +24,13 @@ class VlmConfig(Section):
 
 
 class LlmConfig(Section):
-    model: ModelSource = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    model: ModelSource = CPU_LLM
     """The chat model to deploy, or to ask for at `llm.url`."""
     url: Endpoint | None = None
     """An OpenAI-compatible endpoint that is already running. Its key is read from `BFDET_LLM_API_KEY`."""
-    engine: Literal["transformers"] = "transformers"
-    """What runs a deployed model."""
-    temperature: Annotated[float, Field(gt=0, le=2)] = 0.8
+    engine: Engine = Field(default_factory=lambda given: "vllm" if is_qwen3(given.get("model", "")) else "transformers")
+    """What runs a deployed model: `vllm` for Qwen3, which needs a GPU, and otherwise `transformers`."""
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.8
     """The sampling temperature."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Tokens are drawn from the likeliest ones that make up this share. The rest spell junk."""
@@ -32,6 +38,10 @@ class LlmConfig(Section):
     """The longest answer. One that is cut off is discarded."""
     concurrency: Count = 64
     """Requests in flight at once."""
+    timeout: Positive = 900.0
+    """Seconds to wait for one answer, the wait for a lost replica's successor included."""
+    retries: Annotated[int, Field(ge=0)] = 8
+    """How often a request that failed, timed out or was refused is sent again."""
 
     @property
     def sampling(self) -> list[float]:

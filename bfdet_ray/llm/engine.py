@@ -1,16 +1,20 @@
-"""What generates text for the service. Runs with torch and transformers alone."""
+"""What generates text for the service. Runs without Ray."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from functools import cached_property
+from typing import Any, Literal
 
+import llguidance.hf
 import numpy as np
 import torch
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
+from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm import attention
 from bfdet_ray.runtime.devices import best_device
 
@@ -25,6 +29,10 @@ class Job:
     seed: int
     n: int = 1
     top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    grammar: LLMatcher | None = None
+    listener: Callable[[int, str], object] | None = None
+    """Is given a sample's number and each new piece of its text."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +42,8 @@ class Sample:
     tokens: int
 
 
-class Engine(Protocol):
-    """A sample must depend on its own job alone, never on the rest of the batch."""
-
-    context_length: int
-
-    def encode(self, messages: list[dict[str, str]]) -> tuple[int, ...]: ...
-
-    def generate(self, jobs: Sequence[Job]) -> list[list[Sample]]: ...
-
-
 class TransformersEngine:
-    """Batched decoding for Llama-style chat models.
+    """Batched decoding for Llama-style chat models. A sample depends on its own job alone, never on its batch.
 
     The start that all prompts share is computed and stored once, each prompt is read once for all its samples,
     and finished samples leave the batch. It runs in float32: bfloat16's rounding depends on the batch's shape,
@@ -72,20 +70,32 @@ class TransformersEngine:
         chat = self.tokenizer.apply_chat_template(safe, add_generation_prompt=True, enable_thinking=False)
         return tuple(chat["input_ids"])
 
+    def grammar(self, schema: dict[str, Any]) -> LLMatcher:
+        """Allows only JSON that fits `schema`, spaced in one way: a small model can write blanks for ever."""
+        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        try:
+            matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_json_schema(schema, spacing), log_level=0)
+            problem = matcher.get_error()
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            raise BFDetError(f"the schema cannot be followed: {problem.splitlines()[0]}")
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        return llguidance.hf.from_tokenizer(self.tokenizer, self.model.config.vocab_size)
+
     @torch.inference_mode()
     def generate(self, jobs: Sequence[Job]) -> list[list[Sample]]:
         prefix, cache, visible, logits = self._read_prompts([job.prompt for job in jobs])
-        draws = [
-            _Draw(row, job, np.random.default_rng([job.seed % 2**64, number]), [])
-            for row, job in enumerate(jobs)
-            for number in range(job.n)
-        ]
+        draws = [_Draw(row, job, number) for row, job in enumerate(jobs) for number in range(job.n)]
         active, rows = draws, [draw.job_index for draw in draws]
         logits = logits[rows]
         while True:
             for draw, token in zip(active, _sample(logits, active), strict=True):
-                draw.tokens.append(token)
-            going = [index for index, draw in enumerate(active) if not self._finished(draw)]
+                self._advance(draw, token)
+            going = [index for index, draw in enumerate(active) if not draw.finish_reason]
             if not going:
                 break
             active, rows = [active[index] for index in going], [rows[index] for index in going]
@@ -96,9 +106,7 @@ class TransformersEngine:
             rows = list(range(len(active)))
         samples: list[list[Sample]] = [[] for _ in jobs]
         for draw in draws:
-            text = self.tokenizer.decode(draw.tokens, skip_special_tokens=True)
-            reason: Literal["stop", "length"] = "stop" if draw.tokens[-1] in self.ends else "length"
-            samples[draw.job_index].append(Sample(text, reason, len(draw.tokens)))
+            samples[draw.job_index].append(Sample(draw.text, draw.finish_reason or "length", len(draw.tokens)))
         return samples
 
     def _read_prompts(self, prompts: list[tuple[int, ...]]) -> tuple[DynamicCache, DynamicCache, Tensor, Tensor]:
@@ -122,23 +130,49 @@ class TransformersEngine:
         )
         return output.logits[:, -1]
 
-    def _finished(self, draw: _Draw) -> bool:
-        return draw.tokens[-1] in self.ends or len(draw.tokens) >= draw.job.max_tokens
+    def _advance(self, draw: _Draw, token: int) -> None:
+        job = draw.job
+        draw.tokens.append(token)
+        if token in self.ends:
+            draw.finish_reason = "stop"
+        elif len(draw.tokens) >= job.max_tokens:
+            draw.finish_reason = "length"
+        if draw.matcher and not draw.matcher.consume_token(token):  # The grammar has outgrown llguidance's limits.
+            draw.finish_reason = "length"
+        if not (draw.finish_reason or job.stop or job.listener):
+            return
+        text = self.tokenizer.decode(draw.tokens, skip_special_tokens=True)
+        if stops := [text.index(stop) for stop in job.stop if stop in text]:
+            text, draw.finish_reason = text[: min(stops)], "stop"
+        if not draw.finish_reason:  # Half a character, and what may yet become a stop word, are held back.
+            text = text.rstrip("\ufffd")
+            text = text[: max(0, len(text) + 1 - max(map(len, job.stop), default=1))]
+        if job.listener and (piece := text[len(draw.text) :]):
+            job.listener(draw.number, piece)
+        draw.text = text
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
 
 
-@dataclass
 class _Draw:
-    job_index: int
-    job: Job
-    random: np.random.Generator
-    tokens: list[int]
+    """One sample, while it is being written."""
+
+    def __init__(self, job_index: int, job: Job, number: int) -> None:
+        self.job_index, self.job, self.number = job_index, job, number
+        self.random = np.random.default_rng([job.seed % 2**64, number])
+        self.matcher = job.grammar.deep_copy() if job.grammar else None
+        self.tokens: list[int] = []
+        self.text = ""
+        self.finish_reason: Literal["stop", "length"] | None = None
 
 
 def _sample(logits: Tensor, draws: Sequence[_Draw]) -> list[int]:
     """The Gumbel-max trick: rounding changes a token only if the best two all but tie."""
+    for row, draw in zip(logits, draws, strict=True):
+        if draw.matcher:
+            forbidden = np.frombuffer(draw.matcher.compute_logit_bias(), np.uint8) == 0
+            row.masked_fill_(torch.from_numpy(forbidden).to(row.device), -torch.inf)
     noise = np.stack([draw.random.standard_exponential(logits.shape[1], np.float32) for draw in draws])
     temperatures = logits.new_tensor([[draw.job.temperature] for draw in draws])
     scores = logits - temperatures * torch.from_numpy(noise).to(logits.device).clamp(min=1e-20).log()
@@ -151,6 +185,3 @@ def _sample(logits: Tensor, draws: Sequence[_Draw]) -> list[int]:
         if not beyond.any():
             return tokens[:, 0].tolist()
         scores.masked_fill_(beyond[:, None] & (shares <= own), -torch.inf)
-
-
-ENGINES: dict[str, type[TransformersEngine]] = {"transformers": TransformersEngine}

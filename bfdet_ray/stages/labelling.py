@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from contextlib import ExitStack, closing
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
 from bfdet_ray.labelling import export
-from bfdet_ray.labelling.imported import import_labels
+from bfdet_ray.llm.arguments import identity, pin_llm
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
 from bfdet_ray.runtime.run import Stage
@@ -35,7 +35,7 @@ class LabellingStages(BaseStages):
     @cached_property
     def llm_files(self) -> ModelFiles | None:
         llm = self.config.llm
-        return pin(llm.model) if self.config.label.discovers and not llm.url else None
+        return pin_llm(llm.model, llm.engine) if self.config.label.discovers and not llm.url else None
 
     @cached_property
     def regions(self) -> Stage:
@@ -98,8 +98,12 @@ class LabellingStages(BaseStages):
     @cached_property
     def matches(self) -> Stage:
         if given := self.config.train.labels:
-            ignored = self.config.data.ignored
-            read = partial(import_labels, given, self.index, self.known, ignored)
+
+            def read(folder: str) -> Row:
+                from bfdet_ray.labelling.imported import import_labels
+
+                return import_labels(given, self.index, self.known, self.config.data.ignored, folder)
+
             return self.run.stage("imported", [self.index, self.known, given, storage.stamps(given)], read)
 
         def build(folder: str) -> Row:
@@ -128,20 +132,20 @@ class LabellingStages(BaseStages):
 
     @property
     def _llm_identity(self) -> str:
-        llm = self.config.llm
-        return f"{llm.model} {llm.engine} {self.llm_files.revision}" if self.llm_files else f"{llm.model} {llm.url}"
+        return identity(self.config.llm, self.llm_files)
 
     def _llm(self, service: ExitStack) -> NameClient:
         from bfdet_ray.llm.client import NameClient
+        from bfdet_ray.llm.endpoints import Endpoint, UrlEndpoint
 
         @cache
-        def endpoint() -> str:
+        def endpoint() -> Endpoint:
             if not self.llm_files:
-                return str(self.config.llm.url)
+                return UrlEndpoint(self.config.llm)
             capacity = self.run.cluster
-            from bfdet_ray.llm.service import deployed
+            from bfdet_ray.llm.borrowing import ClusterEndpoint
 
-            return service.enter_context(deployed(self.config.llm, self.llm_files, capacity))
+            return service.enter_context(closing(ClusterEndpoint(self.config.llm, self.llm_files, capacity)))
 
         answers = f"{self.run.folder}/cache/llm"
         return NameClient(self.config.llm, self._llm_identity, self.config.seed, answers, endpoint)

@@ -1,5 +1,6 @@
 import json
 import socket
+import threading
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -8,7 +9,9 @@ import pytest
 from bfdet_ray.config import LlmConfig
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm.api import ChatRequest
-from bfdet_ray.llm.client import KEY_VARIABLE, NameClient
+from bfdet_ray.llm.client import NameClient
+from bfdet_ray.llm.endpoints import UrlEndpoint
+from bfdet_ray.llm.listening import KEY_VARIABLE
 from tests.fake_llm import completion, fake_llm
 
 KEY = "not-a-real-key"
@@ -23,7 +26,12 @@ def server(monkeypatch):
 
 @pytest.fixture
 def client(server, tmp_path):
-    return NameClient(LlmConfig(url=server.url, concurrency=4), "model 1", 0, str(tmp_path), lambda: server.url)
+    return at(server.url, tmp_path)
+
+
+def at(url, cache, **settings):
+    config = LlmConfig(**{"url": url, "concurrency": 4, "retries": 0, **settings})
+    return NameClient(config, "model 1", 0, str(cache), lambda: UrlEndpoint(config))
 
 
 def ask(client, *places, samples=2, most=2):
@@ -115,7 +123,7 @@ def test_an_endpoint_that_is_down_is_named(client):
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
         with pytest.raises(BFDetError, match=f"{url}.*Connection error"):
-            ask(replace(client, endpoint=lambda: url), "barn")
+            ask(at(url, client.cache), "barn")
 
 
 def test_the_key_goes_to_the_users_endpoint_and_nowhere_else(client, server, tmp_path, monkeypatch, capsys):
@@ -123,11 +131,50 @@ def test_the_key_goes_to_the_users_endpoint_and_nowhere_else(client, server, tmp
         monkeypatch.setenv(name, "meant-for-openai")
     monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\r\n")
     ask(client, "barn")
-    # A request that went through a proxy would name the whole URL as its path.
-    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
-    ask(replace(client, config=LlmConfig()), "shed")
-    external, own = server.heads
-    assert f"Bearer {KEY}\n" in external
-    assert own.startswith("/v1/chat/completions\n")
-    assert "meant-for-openai" not in external + own
-    assert KEY not in own + str(capsys.readouterr()) + "".join(file.read_text() for file in tmp_path.iterdir())
+    [head] = server.heads
+    assert f"Bearer {KEY}\n" in head and "meant-for-openai" not in head
+    assert KEY not in str(capsys.readouterr()) + "".join(file.read_text() for file in tmp_path.iterdir())
+
+
+def test_a_refused_request_waits_as_long_as_it_is_told(server, tmp_path, monkeypatch):
+    replies = iter([(429, "{}", ("Retry-After", "37")), (503, "{}"), completion(("pan", "stop"))])
+    server.answer, waits = lambda _: next(replies), []
+    monkeypatch.setattr("time.sleep", waits.append)
+    assert ask(at(server.url, tmp_path, retries=2), "barn") == [["pan"]]
+    assert any(36 < wait <= 37 for wait in waits) and len(server.requests) == 3
+
+
+def test_an_endpoint_that_never_answers_times_out(server, tmp_path):
+    released = threading.Event()
+    server.answer = lambda _: released.wait() and (500, "{}")
+    try:
+        with pytest.raises(BFDetError, match="timed out"):
+            ask(at(server.url, tmp_path, timeout=0.2), "barn")
+    finally:
+        released.set()
+
+
+def test_as_many_requests_are_in_flight_as_the_concurrency_and_no_more(client, server):
+    four, flying, counts = threading.Barrier(4, timeout=60), set(), []
+
+    def answer(place):
+        flying.add(place)
+        four.wait()
+        counts.append(len(flying))
+        flying.remove(place)
+        return completion(("pan", "stop"))
+
+    server.answer = answer
+    ask(client, *"abcdefghijkl")
+    assert max(counts) == 4
+
+
+def test_qwen3_runs_on_vllm_and_is_asked_not_to_think(server, tmp_path):
+    assert (LlmConfig(model="Qwen/Qwen3-8B").engine, LlmConfig().engine) == ("vllm", "transformers")
+    ask(at(server.url, tmp_path, model="Qwen/Qwen3-8B"), "barn")
+    assert server.requests[0]["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+def test_a_prompts_seed_is_the_one_that_the_published_figures_used(client, server):
+    ask(client, "barn")
+    assert server.requests[0]["seed"] == 2103777108

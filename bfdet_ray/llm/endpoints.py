@@ -1,0 +1,45 @@
+"""Where prompts go: to an endpoint of the user's, or to a service on the cluster."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import openai
+from pydantic import SecretStr
+
+from bfdet_ray.config import LlmConfig
+from bfdet_ray.llm.listening import api_key
+
+CONNECT_SECONDS = 10.0
+
+
+class Endpoint(Protocol):
+    """It can be sent to a worker, and opened there. Its maker closes it."""
+
+    def open(self) -> openai.OpenAI: ...
+
+    def close(self) -> None: ...
+
+
+def connect(config: LlmConfig, url: str, key: str, http_client: openai.DefaultHttpxClient) -> openai.OpenAI:
+    """OpenAI's client backs off between retries, for as long as `Retry-After` says if that is given."""
+    return openai.OpenAI(
+        base_url=url,
+        api_key=key or "none",
+        # The environment's OpenAI account is sent to no endpoint.
+        default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),  # type: ignore[arg-type]
+        timeout=openai.Timeout(config.timeout, connect=min(config.timeout, CONNECT_SECONDS)),
+        max_retries=config.retries,
+        http_client=http_client,
+    )
+
+
+class UrlEndpoint:
+    def __init__(self, config: LlmConfig) -> None:
+        self.config, self.key = config, SecretStr(api_key())
+
+    def open(self) -> openai.OpenAI:
+        return connect(self.config, str(self.config.url), self.key.get_secret_value(), openai.DefaultHttpxClient())
+
+    def close(self) -> None:
+        pass

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,6 +34,10 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
+
+    def handle_error(self, *details):
+        if not isinstance(sys.exception(), ConnectionError):  # A client that timed out has left.
+            super().handle_error(*details)
 
 
 @contextmanager

@@ -54,7 +54,15 @@ def deploy(name: str, arguments: ServiceArguments, owner: str | None = None, key
         else:
             _run(name, arguments, owner, key_digest)
     except (RuntimeError, RayError) as error:
-        raise BFDetError(f"the LLM {arguments.model} did not start: {last_line(error)}") from error
+        cause = last_line(RuntimeError(_failure(name) or error))
+        raise BFDetError(f"the LLM {arguments.model} did not start: {cause}") from error
+
+
+def _failure(name: str) -> str | None:
+    """Serve's own error says only which deployment failed."""
+    status = serve.status().applications.get(name)
+    deployments = status.deployments.values() if status else []
+    return next((each.message for each in deployments if each.status == "DEPLOY_FAILED"), None)
 
 
 def _run(name: str, arguments: ServiceArguments, owner: str | None, key_digest: str | None) -> None:

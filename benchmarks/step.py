@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from detectron2 import model_zoo
@@ -21,6 +22,7 @@ from detectron2.solver import build_optimizer
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
 from pycocotools import mask as coco_masks
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bfdet_ray import load_config
 from bfdet_ray.data.masks import pasted
@@ -30,12 +32,12 @@ from bfdet_ray.runtime.devices import autocast
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
-STEPS = 4
+STEPS, WARM_UP = 9, 3
 ZOO = {
     "faster_rcnn_c4": "COCO-Detection/faster_rcnn_R_50_C4_1x.yaml",
     "mask_rcnn_fpn": "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
 }
-SETTINGS = f"""detector.image_size=512 detector.rois=128 data.skip_empty=true base.steps=0 train.steps={STEPS}
+SETTINGS = f"""detector.image_size=384 detector.rois=128 data.skip_empty=true base.steps=0 train.steps={STEPS}
     train.batch_size=2 train.optimiser=sgd train.rate=1e-4"""
 
 
@@ -86,11 +88,21 @@ def stock_input(sample) -> dict:
 
 
 def seconds(step: Callable, batches: list) -> float:
-    """The mean with the first step, which the product's figure includes too."""
-    start = time.perf_counter()
+    times = []
     for number, batch in enumerate(batches):
+        start = time.perf_counter()
         step(number, batch)
-    return (time.perf_counter() - start) / len(batches)
+        times.append(time.perf_counter() - start)
+    return fmean(times[WARM_UP:])
+
+
+def product_seconds(run: Run) -> tuple[float, float]:
+    """A step's time and the share of it spent waiting for data, from the run's own TensorBoard log."""
+    board = EventAccumulator(f"{run.folder}/tensorboard/train").Reload()
+    speeds, waits = (
+        [each.value for each in board.Scalars(tag)[WARM_UP:]] for tag in ("images_per_second", "data_wait_share")
+    )
+    return fmean(run.config.train.batch_size / speed for speed in speeds), fmean(waits)
 
 
 def main(coco_mini: str, output: str, *overrides: str) -> None:
@@ -104,7 +116,8 @@ def main(coco_mini: str, output: str, *overrides: str) -> None:
         ]
         with Run(load_config(None, [*data, *SETTINGS.split(), *own, *overrides])) as run:
             stages = Stages(run)
-            product = stages.model.summary["seconds"]
+            _ = stages.model
+        product, waiting = product_seconds(run)
         job = stages.job(stages.origin.build)
         job = replace(job, train=job.train.model_copy(update={"bfdet_weight": 0}))
         learner, loader = job.start()
@@ -114,10 +127,10 @@ def main(coco_mini: str, output: str, *overrides: str) -> None:
             f"stock, {each}": seconds(stock_step(job, learner.detector, each), inputs) for each in ("float32", "mixed")
         }
         times["ours, bare loop"] = seconds(learner.step, batches)
-        times["ours, through Ray with L_BFDet"] = sum(product.values()) / job.steps
+        times["ours, through Ray with L_BFDet"] = product
         for row, taken in times.items():
             print(f"{kind}, {row}: {taken:.2f} s, {times['stock, float32'] / taken:.2f}x", flush=True)
-        print(f"{kind}: waited for data {100 * product['waiting'] / sum(product.values()):.1f}% of the time")
+        print(f"{kind}: waited for data {100 * waiting:.1f}% of the time")
 
 
 if __name__ == "__main__":

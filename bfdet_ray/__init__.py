@@ -19,9 +19,17 @@ if TYPE_CHECKING:
     from bfdet_ray.model import Model
 
 __all__ = [
-    "BFDetError", "ClusterConfig", "Config", "LlmConfig", "Result", "ask_llm", "base", "check", "connect", "demo",
-    "evaluate", "fetch", "label", "load", "load_config", "predict", "report", "run", "serve_llm", "stop_llm", "train",
+    "BFDetError", "ClusterConfig", "Config", "LlmConfig", "Result", "ask_llm", "base", "check", "check_cluster",
+    "connect", "demo", "evaluate", "fetch", "label", "load", "load_config", "predict", "report", "run", "serve_llm",
+    "stop_llm", "train",
 ]  # fmt: skip
+
+
+def check_cluster(config: Config) -> list[str]:
+    """Try operators, an all-reduce, the storage and the LLM on the cluster's own nodes. A line for each check."""
+    from bfdet_ray import cluster_check
+
+    return cluster_check.check_cluster(config)
 
 
 def load(model: str | PathLike[str]) -> Model:

@@ -63,7 +63,8 @@ def _perform(options: argparse.Namespace, default_config: Path | None) -> str:
     settings = list(options.settings)
     is_file = settings and ("=" not in settings[0] or settings[0].lower().endswith((".yaml", ".yml")))
     config = load_config(settings.pop(0) if is_file else default_config, settings)
-    return summarise(getattr(bfdet_ray, options.command)(config))
+    summary = summarise(getattr(bfdet_ray, options.command)(config))
+    return "\n".join([summary, *bfdet_ray.check_cluster(config)]) if getattr(options, "cluster", False) else summary
 
 
 def _predict(options: argparse.Namespace) -> str:
@@ -108,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, usage=f"bfdet {name} [CONFIG.yaml] [key=value ...]"
         )
         stage.add_argument("settings", nargs="*", help="such as data.images=photos output=runs/mine")
+        if name == "check":
+            stage.add_argument("--cluster", action="store_true", help="also try the nodes, the storage and the LLM")
     predict = commands.add_parser("predict", help="detect objects with a trained model")
     predict.add_argument("model", metavar="MODEL", help="a run folder, or its model/")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files or folders")

@@ -153,7 +153,7 @@ def _check_llm(run: Run, scratch: str) -> str:
     if config.train.labels or not config.label.discovers:
         return "LLM: not tried, as these settings ask it nothing"
     with ExitStack() as service:
-        client = replace(Stages(run)._llm(service), cache=scratch)  # A kept answer would prove nothing.
+        client = replace(Stages(run).llm_client(service), cache=scratch)  # A kept answer would prove nothing.
         (names,) = client.ask("ask the LLM", [scene_chat(("person",), config.label.n_bg, [])], config.label.n_q, 3)
     if not names:
         raise BFDetError(f"the LLM {config.llm.model} gave no usable answer; check llm.model and llm.max_tokens")

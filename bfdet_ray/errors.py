@@ -1,5 +1,7 @@
 """The error that users are meant to read."""
 
+import re
+
 from pydantic import ValidationError
 
 
@@ -26,6 +28,6 @@ def one_line(error: BaseException) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """The cause at the end of a remote traceback."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    """The cause at the end of a remote traceback. Ray Data follows it with advice of its own."""
+    lines = re.findall(r"(?m)^[\w.]*Error: .*", str(error)) or str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].strip().removeprefix(f"{__name__}.BFDetError: ")

@@ -21,7 +21,7 @@ RUN CONDA_OVERRIDE_CUDA=12.9 micromamba create --yes --prefix /opt/bfdet --file 
 RUN version="$(/opt/bfdet/bin/python -c 'import platform; print(platform.python_version())')" \
     && micromamba create --yes --prefix /opt/vllm --override-channels --channel conda-forge "python=$version" pip \
     && micromamba clean --all --yes \
-    && /opt/vllm/bin/pip install --no-cache-dir "$(sed -n 's/^ray==/ray[llm]==/p' constraints.txt)"
+    && /opt/vllm/bin/pip install --no-cache-dir boto3 "$(sed -n 's/^ray==/ray[llm]==/p' constraints.txt)"
 
 # The dependencies come before the code, so that a change to the code rebuilds only the last layers.
 COPY pyproject.toml README.md ./

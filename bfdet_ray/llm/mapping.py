@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
@@ -74,13 +73,7 @@ def ask_llm(
             try:
                 return answered.materialize()
             except RayError as error:
-                raise BFDetError(f"asking the LLM failed: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    """Ray Data wraps a worker's exception in its own, and ends the traceback with advice."""
-    lines = re.findall(r"(?m)^[\w.]*Error: .*", str(error))
-    return lines[-1].removeprefix("bfdet_ray.errors.BFDetError: ") if lines else last_line(error)
+                raise BFDetError(f"asking the LLM failed: {last_line(error)}") from error
 
 
 class _Answerer:

@@ -20,6 +20,7 @@ from bfdet_ray.data.images import Photo, UnreadableImage, load_photo
 from bfdet_ray.data.index import report_skipped
 from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.capacity import NOT_LLM
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
 
@@ -85,7 +86,7 @@ def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
     """`work()` on a worker, so that the driver loads no model."""
     threads = run.cluster.cpus_per_node
     with _worker_errors(title):
-        return ray.get(ray.remote(_run_once).remote(work, _Setting(threads)))
+        return ray.get(ray.remote(label_selector=NOT_LLM)(_run_once).remote(work, _Setting(threads)))
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def _cpu_pool(run: Run, index: Stage) -> tuple[int, int]:
 def _numbers(shards: list[int]) -> ray.data.Dataset:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
+    context.execution_options.label_selector = NOT_LLM
     return ray.data.from_items([{"id": shard} for shard in shards], override_num_blocks=len(shards))
 
 

@@ -78,11 +78,15 @@ class BaseStages(InputStages):
         folder = f"{self.run.folder}/cache/features-{storage.fingerprint(self.backbone_key, index.summary['images'])}"
         return FeatureCache(folder, int(train.cache_gb * 1e9), sum(index.summary["shard_sizes"]))
 
+    def before_long_work(self) -> None:
+        """Refuse what a later stage would find lacking only after it."""
+
     def _train_base(self, folder: str) -> Row:
         from bfdet_ray.training.job import Job
         from bfdet_ray.training.loop import Places, train_detector
         from bfdet_ray.training.photos import TrainingPhotos
 
+        self.before_long_work()
         train = TrainConfig(**self.config.base.model_dump(), scope="all", bfdet_weight=0)
         photos = TrainingPhotos(self.index, None, None, frozenset(self.held_back), train.repeat_threshold)
         job = Job(self.config, train, self.course(base=True), self.origin.build, photos)

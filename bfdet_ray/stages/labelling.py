@@ -27,6 +27,8 @@ def _pick(section: BaseModel, names: str) -> Row:
 
 
 class LabellingStages(BaseStages):
+    _labels_wanted = False
+
     @cached_property
     def clip(self) -> ModelFiles | None:
         label = self.config.label
@@ -41,6 +43,7 @@ class LabellingStages(BaseStages):
     def regions(self) -> Stage:
         config, label = self.config, self.config.label
         _ = self.clip, self.llm_files  # A misspelt model is refused now, and not after base training.
+        self._labels_wanted = True
         inputs: list[object] = [self.index, self.known, self.backbone_key, config.detector.proposals, label.matcher]
         inputs += [self.clip and self.clip.revision]
         inputs += [label.discovers and _pick(label, "gamma theta max_regions max_context")]
@@ -48,6 +51,7 @@ class LabellingStages(BaseStages):
         def build(folder: str) -> Row:
             from bfdet_ray.labelling.regions import find_regions
 
+            self.before_long_work()
             cache = self.features(self.index)
             return find_regions(self.run, self.index, self.known, self.weights, self.clip, cache, folder)
 
@@ -62,7 +66,7 @@ class LabellingStages(BaseStages):
         regions = self.regions
         asking = [self._llm_identity, config.llm.sampling, config.seed, self.held_out]
         with ExitStack() as service:
-            llm = cache(lambda: self._llm(service))
+            llm = cache(lambda: self.llm_client(service))
 
             def build_scenes(folder: str) -> Row:
                 from bfdet_ray.labelling.scenes import find_scenes
@@ -134,7 +138,14 @@ class LabellingStages(BaseStages):
     def _llm_identity(self) -> str:
         return identity(self.config.llm, self.llm_files)
 
-    def _llm(self, service: ExitStack) -> NameClient:
+    def before_long_work(self) -> None:
+        if self._labels_wanted and self.llm_files and self.config.llm.engine == "vllm":
+            capacity = self.run.cluster
+            from bfdet_ray.llm.service import placement
+
+            placement("vllm", capacity)  # It refuses a cluster that has no GPU or no vLLM.
+
+    def llm_client(self, service: ExitStack) -> NameClient:
         from bfdet_ray.llm.client import NameClient
         from bfdet_ray.llm.endpoints import Endpoint, UrlEndpoint
 

@@ -15,6 +15,7 @@ from ray.train.torch import TorchTrainer
 from bfdet_ray.data.index import MOST_NAMED
 from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.capacity import NOT_LLM
 from bfdet_ray.runtime.cluster import own_signal_handlers
 from bfdet_ray.runtime.devices import from_all_workers
 from bfdet_ray.runtime.run import Run
@@ -85,6 +86,7 @@ def _fit(run: Run, job: Job, places: Places) -> None:
             elastic_resize_monitor_interval_s=REGROW_SECONDS,
             use_gpu=bool(capacity.gpus),
             resources_per_worker={"CPU": threads},
+            label_selector=NOT_LLM,
         ),
         run_config=Checkpoints(places.checkpoints).run_config(MOST_FAILURES),
     )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bfdet_ray import BFDetError, check
+from bfdet_ray import BFDetError, check, label
 from bfdet_ray.detectors.origin import find_origin
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
@@ -31,6 +31,19 @@ def test_bad_teacher_vectors_are_refused_before_any_work(small, tmp_path, table,
     pq.write_table(pa.table(table), tmp_path / "teacher.parquet")
     with pytest.raises(BFDetError, match=problem):
         check(small("mask_rcnn_fpn", "vild", f"data.teacher_vectors={tmp_path}/teacher.parquet"))
+
+
+def test_an_llm_that_cannot_run_is_refused_before_base_training(cluster, small, tiny_clips, tmp_path):
+    settings = (
+        f"output={tmp_path}",
+        "train.labels=null",
+        f"vlm.model={tiny_clips['vit']}",
+        "llm.engine=vllm",
+        "cluster.gpus=0",
+    )
+    with pytest.raises(BFDetError, match=r"llm\.engine=vllm needs a GPU"):
+        label(small("centernet2", "base", *settings))
+    assert not list(tmp_path.glob("stages/base-*/checkpoints"))
 
 
 def test_masks_need_segmentations(small, annotations):

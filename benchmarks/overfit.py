@@ -3,12 +3,11 @@
     python benchmarks/overfit.py COCO_MINI OUTPUT [ROW ...]
 
 Four of the photos hold a cat. No annotation or caption mentions one: the cats' true boxes are the pseudo-labels, so
-that the labeller's quality plays no part. The control takes the same steps without them. Known AP50 is the lowest of
-the three runs. It resumes.
+that the labeller's quality plays no part. The control takes the same steps without them.
+Each cell gives the control, L_BFDet alone, and the default. It resumes.
 """
 
 import json
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Container
@@ -85,14 +84,15 @@ def overfit(coco_mini: Path, output: Path, row: str, *overrides: str, runs: Cont
 
 def main(coco_mini: str, output: str, *arguments: str) -> None:
     overrides = [each for each in arguments if "=" in each]
-    print("| Row | Known box AP50 | Known mask AP50 | Cat: control | L_BFDet alone | Default |", flush=True)
+    print("| Row | Known box AP50 | Known mask AP50 | Cat box AP50 |", flush=True)
     with connect(ClusterConfig()):
         for row in [each for each in arguments if "=" not in each] or ROWS:
             runs = overfit(Path(coco_mini).resolve(), Path(output).resolve(), row, *overrides).values()
-            box = min(run["known_ap50"] for run in runs)
-            mask = min(run.get("mask", {}).get("known_ap50", math.nan) for run in runs)
-            scores = [box, mask, *(run["novel_ap50"] for run in runs)]
-            print(f"| {row} | {' | '.join(f'{score:.0f}'.replace('nan', '') for score in scores)} |", flush=True)
+            cells = [
+                " / ".join(f"{run[kind][key]:.0f}" for run in runs if kind in run)
+                for kind, key in (("box", "known_ap50"), ("mask", "known_ap50"), ("box", "novel_ap50"))
+            ]
+            print(f"| {row} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

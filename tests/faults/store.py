@@ -100,7 +100,7 @@ def seaweed(folder):
     ]
     (folder / "users.json").write_text(json.dumps({"identities": users}))
     options = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -dir=. -s3 -s3.config=users.json -s3.port.iceberg=0"
-    options += " -master.telemetry=false -volume.max=40 -master.volumeSizeLimitMB=1024"
+    options += " -master.telemetry=false -volume.minFreeSpace=200MiB -volume.max=40 -master.volumeSizeLimitMB=1024"
     command = [WEED, "server", *options.split(), *(f"-{name}.port={port}" for name, port in ports.items())]
     with (folder / "weed.log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from detectron2 import model_zoo
@@ -22,7 +21,6 @@ from detectron2.solver import build_optimizer
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
 from pycocotools import mask as coco_masks
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bfdet_ray import load_config
 from bfdet_ray.data.masks import pasted
@@ -32,12 +30,12 @@ from bfdet_ray.runtime.devices import autocast
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
-STEPS, WARM_UP = 9, 3
+STEPS = 4
 ZOO = {
     "faster_rcnn_c4": "COCO-Detection/faster_rcnn_R_50_C4_1x.yaml",
     "mask_rcnn_fpn": "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
 }
-SETTINGS = f"""detector.image_size=384 detector.rois=128 data.skip_empty=true base.steps=0 train.steps={STEPS}
+SETTINGS = f"""detector.image_size=512 detector.rois=128 data.skip_empty=true base.steps=0 train.steps={STEPS}
     train.batch_size=2 train.optimiser=sgd train.rate=1e-4"""
 
 
@@ -88,21 +86,11 @@ def stock_input(sample) -> dict:
 
 
 def seconds(step: Callable, batches: list) -> float:
-    times = []
+    """The mean with the first step, which the product's figure includes too."""
+    start = time.perf_counter()
     for number, batch in enumerate(batches):
-        start = time.perf_counter()
         step(number, batch)
-        times.append(time.perf_counter() - start)
-    return fmean(times[WARM_UP:])
-
-
-def product_seconds(run: Run) -> tuple[float, float]:
-    """A step's time and the share of it spent waiting for data, from the run's own TensorBoard log."""
-    board = EventAccumulator(f"{run.folder}/tensorboard/train").Reload()
-    speeds, waits = (
-        [each.value for each in board.Scalars(tag)[WARM_UP:]] for tag in ("images_per_second", "data_wait_share")
-    )
-    return fmean(run.config.train.batch_size / speed for speed in speeds), fmean(waits)
+    return (time.perf_counter() - start) / len(batches)
 
 
 def main(coco_mini: str, output: str, *overrides: str) -> None:
@@ -116,8 +104,7 @@ def main(coco_mini: str, output: str, *overrides: str) -> None:
         ]
         with Run(load_config(None, [*data, *SETTINGS.split(), *own, *overrides])) as run:
             stages = Stages(run)
-            _ = stages.model
-        product, waiting = product_seconds(run)
+            product = stages.model.summary["seconds"]
         job = stages.job(stages.origin.build)
         job = replace(job, train=job.train.model_copy(update={"bfdet_weight": 0}))
         learner, loader = job.start()
@@ -127,10 +114,10 @@ def main(coco_mini: str, output: str, *overrides: str) -> None:
             f"stock, {each}": seconds(stock_step(job, learner.detector, each), inputs) for each in ("float32", "mixed")
         }
         times["ours, bare loop"] = seconds(learner.step, batches)
-        times["ours, through Ray with L_BFDet"] = product
+        times["ours, through Ray with L_BFDet"] = sum(product.values()) / job.steps
         for row, taken in times.items():
             print(f"{kind}, {row}: {taken:.2f} s, {times['stock, float32'] / taken:.2f}x", flush=True)
-        print(f"{kind}: waited for data {100 * waiting:.1f}% of the time")
+        print(f"{kind}: waited for data {100 * product['waiting'] / sum(product.values()):.1f}% of the time")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ def demo(tmp_path_factory):
         pin(model)
     folder = tmp_path_factory.mktemp(uuid.uuid4().hex)
     # The product must keep itself private, with no help from the environment.
-    plain = {name: value for name, value in os.environ.items() if not re.match("RAY_|GLOO_|AWS_|HF_HUB_OFFLINE", name)}
+    # OpenCV, which the lvis package imports, leaves a library path that would reach strace.
+    helping = re.compile("RAY_|GLOO_|AWS_|HF_HUB_OFFLINE|LD_LIBRARY_PATH")
+    plain = {name: value for name, value in os.environ.items() if not helping.match(name)}
     command = [sys.executable, "-m", "bfdet_ray", "demo"]
     if can_trace():
         command = [*ISOLATE, *TRACE, "trace.txt", *command]

@@ -34,7 +34,7 @@ CANDIDATES_PER_DETECTION = 30
 class TwoStageDetector(Detector):
     def __init__(self, network: Network, precision: str = "mixed") -> None:
         super().__init__()
-        self.network, self.precision = network.to(memory_format=torch.channels_last), precision  # type: ignore[call-overload]
+        self.network, self.precision = network.to(memory_format=torch.channels_last), precision  # type: ignore[call-overload, unused-ignore]
         self.weak_zoom, self.side = network.host.weak_zoom, network.blueprint.image_size
         self.has_masks = network.blueprint.masks
         self.requires_grad_(False)
@@ -72,7 +72,9 @@ class TwoStageDetector(Detector):
         # A separate proposer learns only while the base detector does, and never if it was given.
         self.trains_proposer = not network.proposer_backbone or (course.base and not network.blueprint.frozen_proposer)
         network.proposer.train(self.trains_proposer)
-        bodies = [network.backbone, *filter(None, [network.proposer_backbone] * self.trains_proposer)]
+        bodies: list[nn.Module] = [network.backbone]
+        if network.proposer_backbone and self.trains_proposer:
+            bodies.append(network.proposer_backbone)
         backbone = [weight for body in bodies for name, weight in body.named_parameters() if not is_early(name)]
         parts = ("stages.", "host.", "mask_head.", *["proposer."] * self.trains_proposer)
         heads = [

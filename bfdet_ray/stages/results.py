@@ -1,4 +1,4 @@
-"""The trained detector, its scores and the report."""
+"""The trained detector and its scores."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MODEL_FILE = f"model/{CARD}"
 METRICS_FILE = "metrics.json"
 
 
-class Stages(LabellingStages):
+class ResultStages(LabellingStages):
     def check(self) -> None:
         """All that can be refused before a model loads."""
         config = self.config
@@ -40,7 +40,7 @@ class Stages(LabellingStages):
 
     @cached_property
     def model(self) -> Stage:
-        return self.run.stage("model", self._model_inputs, self._train, MODEL_FILE)
+        return self.run.stage("model", self.model_inputs, self._train, MODEL_FILE)
 
     @cached_property
     def predictions(self) -> Stage | None:
@@ -72,28 +72,8 @@ class Stages(LabellingStages):
         storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
         return metrics
 
-    def write_report(self) -> str:
-        from bfdet_ray.reporting import page
-
-        # Asked only of a run that has a model, since the inputs include the teacher's stage.
-        trained = storage.exists(f"{self.run.folder}/{MODEL_FILE}") and self.run.finished(
-            "model", self._model_inputs, MODEL_FILE
-        )
-        readers = (*self.readers, self.weak_index, self.val_index, self.predictions if trained else None)
-        named = [] if self.config.train.labels else [*(self.discovery or ()), self.vocabulary]
-        facts = {
-            "labels": self.labels.summary,
-            "metrics": self.metrics if trained else None,
-            "gates": [gate for stage in (*named, self.labels) for gate in stage.summary["gates"]],
-            "merged": self.vocabulary.summary["merged"] if named else {},
-            "skipped": [line for stage in readers if stage for line in stage.summary["skipped"]],
-        }
-        location = f"{self.run.folder}/{REPORT_FILE}"
-        page.write_report(self.config, self.index, self.matches, facts, location)
-        return location
-
     @property
-    def _model_inputs(self) -> list[object]:
+    def model_inputs(self) -> list[object]:
         return [self.labels, self.backbone_key, self.weak_index, self.teacher, self.training_key(self.config.train)]
 
     def job(self, open_detector: Callable[[], Detector]) -> Job:
@@ -119,7 +99,7 @@ class Stages(LabellingStages):
         from bfdet_ray.training.loop import Places, train_detector
 
         job = self.job(partial(_open, self.config.detector.kind, self.weights, self.config.precision))
-        key = self.run.key("model", self._model_inputs)
+        key = self.run.key("model", self.model_inputs)
         summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
         earlier = {name.partition("/")[0] for name in storage.list_files(f"{self.run.folder}/checkpoints")} - {key}
         self.withdraw(REPORT_FILE, METRICS_FILE, *(f"checkpoints/{name}" for name in earlier))

@@ -94,5 +94,10 @@ class DetectorConfig(Section):
         return self
 
     @property
-    def on_detectron(self) -> bool:
+    def is_strict(self) -> bool:
+        """Whether it learns its boxes from the known classes alone."""
         return self.kind != "owl"
+
+    @property
+    def on_detectron(self) -> bool:
+        return self.kind not in ("owl", "frozen_clip")

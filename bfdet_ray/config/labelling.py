@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bfdet_ray.config.fields import Count, Endpoint, ModelSource, Names, Positive, Section, Share
+from bfdet_ray.config.fields import Count, Endpoint, Location, ModelSource, Names, Positive, Section, Share
 
 DEFAULT_MIN_SCORE = 0.2
 CLIP_VIT, CLIP_RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
@@ -63,6 +63,8 @@ class LabelConfig(Section):
     min_score: Share = Field(default_factory=lambda given: 0.17 if given.get("vocabulary") else DEFAULT_MIN_SCORE)
     """The cut for the labels written out and trained on: 0.2, 0.17 for given names, or 0.5 on detectron2. 0 writes
     every candidate."""
+    review: Location | None = None
+    """A reviewer's decisions, as the report saves them. Applying them runs no model."""
     gamma: Annotated[float, Field(ge=1)] = 2.0
     """How much a known object's box grows into its region (Eq. 4)."""
     theta: Share = 0.6

@@ -15,7 +15,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
-from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals
+from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals, Vocabulary
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
@@ -80,7 +80,10 @@ class OwlDetector(Detector):
 
     def features(self, pixels: Sequence[Tensor]) -> Tensor:
         """In float16, exactly as a cache would hold them."""
-        images = torch.stack(list(pixels)).to(self.device, non_blocking=True).float()
+        return self._tokens(torch.stack(list(pixels)))
+
+    def _tokens(self, pixels: Tensor) -> Tensor:
+        images = pixels.to(self.device, non_blocking=True).float()
         mean, std = images.new_tensor([self.processor.image_mean, self.processor.image_std])[..., None, None] * 255
         with autocast(self.device, self.precision):
             grid, _ = self.model.image_embedder((images - mean) / std)
@@ -99,6 +102,13 @@ class OwlDetector(Detector):
             every = Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index])
             proposals.append(every[every.objectness.argsort(descending=True, stable=True)[:most]] if most else every)
         return proposals
+
+    def scored_boxes(self, pixels: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+        """Boxes [B, N, 4] from 0 to 1 across the input, and their scores [B, N, C], before any suppression."""
+        tokens = self._tokens(pixels).float()
+        vectors, scale, bias = self._classify(tokens)
+        logits = vectors @ vocabulary.vectors.T * scale[..., None] + bias[..., None]
+        return self._locate(tokens, self.model.box_bias), logits.sigmoid()
 
     def begin(self, course: Course) -> tuple[list[tuple[list[nn.Parameter], float]], list[nn.Parameter]]:
         self.course, head = course, self.model.class_head

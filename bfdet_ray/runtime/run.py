@@ -44,6 +44,7 @@ class Stage:
     key: str
     folder: str
     summary: Row
+    seconds: float = 0.0
 
     def rows(self, shard: int, columns: list[str] | None = None) -> list[Row]:
         return storage.read_rows(storage.shard_path(self.folder, shard), columns)
@@ -59,6 +60,8 @@ class Run:
         self.config = config
         self.folder = config.output
         self.log: str | None = None
+        # The latest stage of each name that this command has made or found.
+        self.done: dict[str, Stage] = {}
         self._exits, self._claimed = ExitStack(), False
 
     def __enter__(self) -> Self:
@@ -106,12 +109,13 @@ class Run:
 
         A stage that `publishes` a file, such as `labels/coco.json`, keeps only its latest result, in that folder.
         """
-        if done := self.finished(name, inputs, publishes):
-            return done
-        key, folder = self._place(name, inputs, publishes)
-        # Another run may share the stages, and be making this very one.
-        with nullcontext() if publishes else lease.held(folder, wait=True):
-            return self.finished(name, inputs, publishes) or self._build(key, folder, build)
+        if not (done := self.finished(name, inputs, publishes)):
+            key, folder = self._place(name, inputs, publishes)
+            # Another run may share the stages, and be making this very one.
+            with nullcontext() if publishes else lease.held(folder, wait=True):
+                done = self.finished(name, inputs, publishes) or self._build(key, folder, build)
+        self.done[name] = done
+        return done
 
     def _build(self, key: str, folder: str, build: Callable[[str], Row]) -> Stage:
         marker = f"{folder}/{MARKER}"
@@ -120,14 +124,14 @@ class Run:
         summary = build(folder)
         storage.write_json(marker, {"key": key, "seconds": round(time.monotonic() - start, 1), "summary": summary})
         # Read back, so that a first run and a rerun see exactly the same values.
-        return Stage(key, folder, storage.read_json(marker)["summary"])
+        return Stage(folder=folder, **storage.read_json(marker))
 
     def finished(self, name: str, inputs: list[object], publishes: str = "") -> Stage | None:
         key, folder = self._place(name, inputs, publishes)
         if not storage.exists(f"{folder}/{MARKER}") or (publishes and not storage.exists(f"{self.folder}/{publishes}")):
             return None
         done = storage.read_json(f"{folder}/{MARKER}")
-        return Stage(key, folder, done["summary"]) if done["key"] == key else None
+        return Stage(folder=folder, **done) if done["key"] == key else None
 
     def key(self, name: str, inputs: list[object]) -> str:
         return storage.fingerprint(name, REVISION, [part.key if isinstance(part, Stage) else part for part in inputs])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
@@ -120,14 +120,27 @@ class LabellingStages(BaseStages):
         return self.run.stage("matches", [self.vocabulary, settings], build)
 
     @cached_property
+    def reviewed(self) -> Stage:
+        if not (given := self.config.label.review):
+            return self.matches
+        from bfdet_ray.labelling.review import apply_review
+
+        inputs = [self.matches, storage.fingerprint(storage.read_bytes(given).hex())]
+        return self.run.stage("review", inputs, partial(apply_review, given, self.index, self.matches, self.known))
+
+    @property
+    def min_score(self) -> float:
+        return self.config.label.min_score
+
+    @cached_property
     def labels(self) -> Stage:
         def build(_: str) -> Row:
             location = f"{self.run.folder}/{export.FILE}"
-            summary = export.export_labels(self.config, self.index, self.matches, self.known, location)
+            summary = export.export_labels(self.config, self.index, self.reviewed, self.known, location)
             self.withdraw(REPORT_FILE)
             return summary
 
-        return self.run.stage("labels", [self.matches, self.config.label.min_score], build, export.FILE)
+        return self.run.stage("labels", [self.reviewed, self.min_score], build, export.FILE)
 
     def withdraw(self, *names: str) -> None:
         """Remove published files that describe a result which has just been replaced."""

@@ -44,33 +44,44 @@ class ResultStages(LabellingStages):
 
     @cached_property
     def predictions(self) -> Stage | None:
-        if not (val := self.val_index):
-            return None
+        return self.val_index and self._predict("predictions", ModelFiles(self.model.folder, self.model.key))
 
-        def build(folder: str) -> Row:
-            from bfdet_ray.evaluation.predictions import predict_index
-
-            model = ModelFiles(self.model.folder, self.model.key)
-            return predict_index(self.run, val, model, self.known, self.features(val), folder)
-
-        return self.run.stage("predictions", [self.model, val, self.config.detector.detections], build)
+    @cached_property
+    def base_scores(self) -> Row | None:
+        """The detector's scores before it saw a pseudo-label."""
+        return self.val_index and self._score("base-scores", self._predict("base-predictions", self.weights))
 
     @cached_property
     def metrics(self) -> Row:
         """Scored and written to `metrics.json`."""
         scores: Row = dict.fromkeys(("novel_ap50", "known_ap50", "ap50", "images"))
-        if (val := self.val_index) and (predictions := self.predictions):
-
-            def build(_: str) -> Row:
-                from bfdet_ray.evaluation.metrics import score_predictions
-
-                return score_predictions(val, predictions, self.known, self.held_out, self.config.evaluator)
-
-            scores = self.run.stage("scores", [predictions, self.config.evaluator], build).summary
+        if self.predictions:
+            scores = self._score("scores", self.predictions)
         metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
         metrics["trained_on_validation"] = bool(self.in_validation) and not self.held_back
         storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
         return metrics
+
+    def _predict(self, name: str, model: ModelFiles) -> Stage:
+        val = self.val_index
+        assert val
+
+        def build(folder: str) -> Row:
+            from bfdet_ray.evaluation.predictions import predict_index
+
+            return predict_index(self.run, val, model, self.known, self.features(val), folder)
+
+        inputs = [model.revision, self.known, self.config.precision, val, self.config.detector.detections]
+        return self.run.stage(name, inputs, build)
+
+    def _score(self, name: str, predictions: Stage) -> Row:
+        def build(_: str) -> Row:
+            from bfdet_ray.evaluation.metrics import score_predictions
+
+            assert self.val_index
+            return score_predictions(self.val_index, predictions, self.known, self.held_out, self.config.evaluator)
+
+        return self.run.stage(name, [predictions, self.held_out, self.config.evaluator], build).summary
 
     @property
     def model_inputs(self) -> list[object]:
@@ -90,7 +101,7 @@ class ResultStages(LabellingStages):
             teacher=self.origin.clip if config.detector.on_detectron else None,
         )
         photos = TrainingPhotos(
-            self.index, self.matches, self.teacher, frozenset(self.held_back), train.repeat_threshold
+            self.index, self.reviewed, self.teacher, frozenset(self.held_back), train.repeat_threshold
         )
         weak_photos = TrainingPhotos(weak) if weak else None
         return Job(config, train, course, open_detector, photos, weak_photos, self.features(self.index))

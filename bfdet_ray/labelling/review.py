@@ -1,0 +1,230 @@
+"""A reviewer's decisions, applied to the labels. It reads tables only: no model, no cluster and no torch."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from hotcoco.mask import bbox_iou
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from bfdet_ray.data.names import MAX_NAME_LENGTH, clean, name_key
+from bfdet_ray.errors import BFDetError, describe
+from bfdet_ray.labelling.tables import LABELS
+from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime.run import Stage
+from bfdet_ray.runtime.storage import Row
+
+MOST_BYTES = 2**24
+MOST_NOTES_SAID = 20
+# A rerun on other hardware moves a box a little.
+SAME_LABEL_IOU = 0.9
+# Matching's own threshold for two boxes of one name. Importing it would load torch.
+SAME_OBJECT_IOU = 0.5
+
+
+def _name(text: str) -> str:
+    if not name_key(text):
+        raise ValueError("a name is empty")
+    return clean(text)
+
+
+Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_name)]
+Pixels = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class RejectedLabel(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    file_name: Annotated[str, Field(min_length=1)]
+    name: Name
+    bbox: tuple[Pixels, Pixels, Annotated[Pixels, Field(gt=0)], Annotated[Pixels, Field(gt=0)]]
+
+
+class Review(BaseModel):
+    """Decisions are about the labeller's own names and apply at once, so that two names can be swapped."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    format_version: Literal[1] = 1
+    rejected_names: list[Name] = []
+    renamed: dict[Name, Name] = {}
+    rejected_labels: list[RejectedLabel] = []
+
+    @model_validator(mode="after")
+    def _one_fate_each(self) -> Self:
+        rejected = set(map(name_key, self.rejected_names))
+        if both := [name for name in self.renamed if name_key(name) in rejected]:
+            raise ValueError(f"'{both[0]}' is both rejected and renamed")
+        return self
+
+
+def read_review(location: str) -> Review:
+    if storage.is_folder(location) or not storage.exists(location):
+        raise BFDetError(f"the review {location} does not exist, or is a folder")
+    if storage.info(location).size > MOST_BYTES:
+        raise BFDetError(f"the review {location} is over the limit of {MOST_BYTES // 2**20} MB")
+    try:
+        content = json.loads(storage.read_bytes(location), object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise BFDetError(f"the review {location} is nested too deeply") from None
+    except UnicodeDecodeError:
+        raise BFDetError(f"the review {location} is not UTF-8: save it again as UTF-8") from None
+    except ValueError as error:
+        raise BFDetError(f"the review {location} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict) or (content and not content.keys() & Review.model_fields):
+        raise BFDetError(f"{location} is not a review: save one from report.html")
+    if isinstance(version := content.get("format_version"), int) and version > 1:
+        raise BFDetError(f"the review {location} has format {version}, and this release reads 1: upgrade bfdet-ray")
+    try:
+        return Review.model_validate(content)
+    except ValidationError as error:
+        raise BFDetError(f"the review {location}: {clean(describe(error))}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    """JSON would keep the last of two decisions about one name, and say nothing."""
+    seen: Row = {}
+    for key, value in pairs:
+        if seen.setdefault(name_key(key), value) != value:
+            raise ValueError(f"'{clean(key)}' is given twice")
+    return dict(pairs)
+
+
+def apply_review(location: str, index: Stage, matches: Stage, known: list[str], folder: str) -> Row:
+    """Write `matches` again as reviewed. Candidates under the cut are reviewed too, so any cut can follow."""
+    reviewer = _Reviewer(read_review(location), known)
+    tried = passed = 0
+    for shard in range(len(matches.summary["shard_sizes"])):
+        records, rows = index.by_image(shard, ["file_name", "boxes", "names"]), matches.rows(shard)
+        for row in rows:
+            tried += len(row["labels"])
+            row["labels"] = reviewer(records[row["image_id"]], row["labels"])
+            passed += len(row["labels"])
+        storage.write_rows(storage.shard_path(folder, shard), rows, LABELS)
+    if tried and not passed:
+        raise BFDetError(f"no labels: the review {location} leaves none of {tried} boxes")
+    notes = reviewer.notes()
+    for note in notes[:MOST_NOTES_SAID]:
+        console.say(f"review: {note}")
+    if len(notes) > MOST_NOTES_SAID:
+        console.say(f"review: {len(notes) - MOST_NOTES_SAID} more notes, which the report lists")
+    return matches.summary | {
+        "gates": [*matches.summary["gates"], {"gate": "review", "tried": tried, "passed": passed}],
+        "review": {"decisions": reviewer.decisions(), "sources": reviewer.sources(), "notes": notes},
+    }
+
+
+def as_bbox(box: Sequence[float]) -> list[float]:
+    """COCO's x, y, width and height, which is how a review gives a box."""
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+class _Reviewer:
+    """Reviews one photo at a time, and remembers which decisions found something."""
+
+    def __init__(self, review: Review, known: list[str]) -> None:
+        self.review, self.key = review, cache(name_key)
+        self.rejected = set(map(name_key, review.rejected_names))
+        self.targets = {name_key(name): target for name, target in review.renamed.items()}
+        # One spelling for each name: the user's own class's, or else the reviewer's.
+        self.spelling = {name_key(name): name for name in (*review.renamed.values(), *known)}
+        self.by_photo: dict[str, list[int]] = defaultdict(list)
+        for number, each in enumerate(review.rejected_labels):
+            self.by_photo[_photo_key(each.file_name)].append(number)
+        self.names: dict[str, None] = {}
+        self.found: set[int] = set()
+
+    def __call__(self, record: Row, labels: list[Row]) -> list[Row]:
+        self.names |= dict.fromkeys(label["name"] for label in labels)
+        for number in self.by_photo.get(_photo_key(record["file_name"]), []):
+            labels = self._without(number, labels)
+        by_name = defaultdict(list)
+        for label in labels:
+            if self.key(label["name"]) not in self.rejected:
+                by_name[self.final(label["name"])].append(label)
+        kept = [label for name, own in by_name.items() for label in self._renamed(name, own, record)]
+        return sorted(kept, key=lambda label: -label["score"])
+
+    def final(self, name: str) -> str:
+        target = self.targets.get(self.key(name), name)
+        return self.spelling.get(self.key(target), target)
+
+    def _without(self, number: int, labels: list[Row]) -> list[Row]:
+        """A rejection says that this box is not this thing, whichever of the merged names it came under."""
+        rejected = self.review.rejected_labels[number]
+        keys = {self.key(rejected.name), self.key(self.final(rejected.name))}
+        overlaps = _overlaps([as_bbox(label["box"]) for label in labels], [rejected.bbox])[:, 0]
+        kept = [
+            label
+            for label, overlap in zip(labels, overlaps, strict=True)
+            if overlap < SAME_LABEL_IOU or self.key(self.final(label["name"])) not in keys
+        ]
+        if len(kept) < len(labels):
+            self.found.add(number)
+        return kept
+
+    def _renamed(self, name: str, labels: list[Row], record: Row) -> list[Row]:
+        """The labels that now share `name`, best first, less those that this makes repeats."""
+        if all(label["name"] == name for label in labels):
+            return labels
+        boxes, olds = [as_bbox(label["box"]) for label in labels], [self.key(label["name"]) for label in labels]
+        annotated = zip(record["boxes"], record["names"], strict=True)
+        theirs = [as_bbox(box) for box, each in annotated if self.key(each) == self.key(name)]
+        repeats = (_overlaps(boxes, theirs) > SAME_OBJECT_IOU).any(1)
+        same = (_overlaps(boxes, boxes) > SAME_OBJECT_IOU) & np.not_equal.outer(olds, olds)
+        kept: list[int] = []
+        for position in np.flatnonzero(~repeats).tolist():
+            if not same[position, kept].any():
+                kept.append(position)
+        for position in kept:
+            if olds[position] != self.key(name):
+                labels[position]["evidence"]["name_from"] = "review"
+        return [labels[position] | {"name": name} for position in kept]
+
+    def decisions(self) -> Row:
+        """The review in the labeller's spellings, for the report to add to. It keeps what found nothing."""
+        spelt = {self.key(name): name for name in self.names}
+        rejected = [spelt.get(self.key(name), name) for name in self.review.rejected_names]
+        renamed = {spelt.get(self.key(name), name): self.final(name) for name in self.review.renamed}
+        renamed |= {name: final for final, names in self.sources().items() for name in names if name != final}
+        return self.review.model_dump() | {"rejected_names": rejected, "renamed": renamed}
+
+    def sources(self) -> dict[str, list[str]]:
+        """For each name that the review gave, the labeller's names that it now stands for."""
+        groups = defaultdict(list)
+        for name in self.names:
+            if self.key(name) not in self.rejected:
+                groups[self.final(name)].append(name)
+        return {final: names for final, names in groups.items() if names != [final]}
+
+    def notes(self) -> list[str]:
+        """Each decision that did nothing, or less than it seems to."""
+        review, present = self.review, set(map(self.key, self.names))
+        decided = (*review.rejected_names, *review.renamed)
+        notes = [f"no label is named '{name}'" for name in decided if self.key(name) not in present]
+        for name, target in review.renamed.items():
+            key = self.key(target)
+            if self.key(name) in present and (key in self.rejected or self.key(self.final(target)) != key):
+                notes.append(f"'{name}' becomes '{target}' and stays so: the decision on '{target}' does not follow it")
+        return notes + [
+            f"{clean(each.file_name)} has no label '{each.name}' at {list(each.bbox)}"
+            for number, each in enumerate(review.rejected_labels)
+            if number not in self.found
+        ]
+
+
+def _photo_key(file_name: str) -> str:
+    """Not the id: without annotations, one more photo in the folder renumbers the others."""
+    return clean(file_name.replace("\\", "/"))
+
+
+def _overlaps(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> np.ndarray:
+    """IoU [len(first), len(second)] of COCO boxes."""
+    if not first or not second:
+        return np.zeros((len(first), len(second)))
+    return bbox_iou(np.array(first, float), np.array(second, float), [False] * len(second))

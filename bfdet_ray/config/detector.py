@@ -12,6 +12,7 @@ from bfdet_ray.config.labelling import CLIP_RESNET, CLIP_VIT
 OWL = "google/owlvit-base-patch32"
 HOSTS = {
     "owl": ("base",),
+    "frozen_clip": ("base",),
     "faster_rcnn_c4": ("base", "detic", "vldet", "baron"),
     "centernet2": ("base", "detic", "vldet"),
     "mask_rcnn_fpn": ("base", "vild", "baron"),
@@ -23,24 +24,26 @@ IMAGENET_WEIGHTS = {
     "swin_t": "timm/swin_tiny_patch4_window7_224.ms_in1k",
     "swin_b": "timm/swin_base_patch4_window7_224.ms_in22k",
 }
-# The settings that OWL reads. The others describe a detectron2 detector.
+# The settings that the two kinds in plain torch read. The others describe a detectron2 detector.
 OWL_KEYS = {"kind", "host", "weights", "proposals", "batch_size", "detections"}
+KEYS = {"owl": OWL_KEYS, "frozen_clip": OWL_KEYS | {"clip", "image_size", "channels", "rois", "merge"}}
+FROZEN_CLIP = {"clip": CLIP_RESNET, "image_size": 576, "channels": 128, "rois": 40, "proposals": 48}
 
 
 class DetectorConfig(Section):
-    kind: Literal["owl", "faster_rcnn_c4", "centernet2", "mask_rcnn_fpn", "clip_c4"] = "owl"
-    """The detector family. All but `owl` need detectron2."""
+    kind: Literal["owl", "frozen_clip", "faster_rcnn_c4", "centernet2", "mask_rcnn_fpn", "clip_c4"] = "owl"
+    """The detector family. All but `owl` and `frozen_clip` need detectron2."""
     host: Literal["base", "vild", "detic", "regionclip", "vldet", "baron"] = "base"
     """The open-vocabulary method around it."""
     weights: ModelSource | None = None
     """A trained base detector: another run's `model/`, a host's released `.pth` file, or for `owl` a Hugging Face name.
     If unset, `owl` is google/owlvit-base-patch32 and the others are trained as `base` says."""
     proposals: Count = 128
-    """Boxes kept for each image, before any name is tried."""
+    """Boxes kept for each image, before any name is tried; 48 for `frozen_clip`."""
     detections: Count = 100
     """The most detections in a validation image."""
     batch_size: Count | None = None
-    """Images in one forward pass outside training. If unset: 1 on a CPU; on a GPU 32 for `owl`, and 4 for the rest."""
+    """Images in one forward pass outside training. If unset: 1 on a CPU; on a GPU 32, or 4 on detectron2."""
     variant: Literal["coco", "lvis"] = "coco"
     """Which benchmark's published constants the host uses. `lvis` brings the federated loss to the sigmoid hosts."""
     backbone: Literal["resnet18", "resnet50", "swin_t", "swin_b"] = "resnet50"
@@ -49,7 +52,8 @@ class DetectorConfig(Section):
     """The timm checkpoint that base training starts from; ImageNet weights if unset. `random` is only for trying a
     config out, as the norms and the first layers are frozen."""
     clip: ModelSource | None = None
-    """The open_clip model in whose text space it classifies. If unset: RN50 for `clip_c4` and `vldet`, or ViT-B/32."""
+    """The open_clip model in whose text space it classifies. If unset: RN50 for `frozen_clip`, `clip_c4` and
+    `vldet`, or ViT-B/32."""
     proposer: ModelSource | None = None
     """For `clip_c4`: a released RPN `.pth` file, or a C4 detector's `model/`. If unset, base training makes one."""
     trust_pickle: bool = False
@@ -57,11 +61,14 @@ class DetectorConfig(Section):
     masks: bool = False
     """Whether it has a mask head."""
     image_size: Annotated[int, Field(ge=64, le=1280)] = 800
-    """An image's shorter side in pixels. The longer one is at most 5/3 of that."""
+    """An image's shorter side in pixels. The longer one is at most 5/3 of that. `frozen_clip` takes a square of 576."""
     channels: Annotated[int, Field(ge=32, multiple_of=32)] = 256
-    """The width of the pyramid and the heads."""
+    """The width of the pyramid and the heads; 128 for `frozen_clip`."""
     rois: Annotated[int, Field(ge=8)] = 512
-    """Regions sampled from a training image. The numbers of proposals follow it."""
+    """Regions sampled from a training image; 40 for `frozen_clip`. On detectron2, the numbers of proposals follow it."""
+    merge: bool = True
+    """Whether `evaluate` merges `frozen_clip`'s scores with frozen CLIP's, as `predict` does. False scores the trained
+    head alone."""
 
     @model_validator(mode="before")
     @classmethod
@@ -70,7 +77,9 @@ class DetectorConfig(Section):
             return given
         kind, host = given.get("kind", "owl"), given.get("host")
         defaults: dict[str, Any] = {"weights": OWL}
-        if kind != "owl":
+        if kind == "frozen_clip":
+            defaults = FROZEN_CLIP
+        elif kind != "owl":
             defaults = {
                 "variant": "lvis" if kind == "centernet2" else "coco",
                 "masks": kind in ("centernet2", "mask_rcnn_fpn"),
@@ -85,8 +94,11 @@ class DetectorConfig(Section):
             kinds = " or ".join(kind for kind, hosts in HOSTS.items() if self.host in hosts)
             raise ValueError(f"the host {self.host} does not go with {self.kind}: it needs kind {kinds}")
         for key, field in type(self).model_fields.items():
-            if self.kind == "owl" and key not in OWL_KEYS and getattr(self, key) != field.default:
-                raise ValueError(f"{key} does not apply to kind owl")
+            applies = key in KEYS[self.kind] if self.kind in KEYS else key != "merge"
+            if not applies and getattr(self, key) != field.default:
+                raise ValueError(f"{key} does not apply to kind {self.kind}")
+        if self.kind == "frozen_clip" and self.image_size % 32:
+            raise ValueError("frozen_clip needs an image_size that is a multiple of 32")
         if self.backbone.startswith("swin") and self.kind != "centernet2":
             raise ValueError(f"the backbone {self.backbone} needs kind centernet2")
         if self.proposer and self.kind != "clip_c4":

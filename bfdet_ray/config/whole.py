@@ -20,6 +20,12 @@ DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
     "base": {"augment": "flip", "group_size": 2, "epochs": 12},
     "train": {"augment": "flip", "group_size": 2, "scope": "all"},
 }
+_FROZEN_CLIP = {"augment": "flip", "group_size": 2, "batch_size": 4, "weight_decay": 0.05}
+FROZEN_CLIP_DEFAULTS: dict[str, dict[str, Any]] = {
+    "label": DETECTRON_DEFAULTS["label"],
+    "base": _FROZEN_CLIP | {"epochs": 6, "rate": 1.5e-3},
+    "train": _FROZEN_CLIP | {"epochs": 2, "rate": 5e-4},
+}
 HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "baron": ("captions",)}
 HOST_INPUTS |= {"vild": ("teacher_vectors",)}
 
@@ -63,9 +69,10 @@ class Config(Section):
     def _by_kind(cls, given: Any) -> Any:
         if isinstance(given, dict) and _given(given.get("train")).get("labels"):  # Their maker has cut them already.
             given = given | {"label": {"min_score": 0} | _given(given.get("label"))}
-        if not isinstance(given, dict) or _given(given.get("detector")).get("kind", "owl") == "owl":
+        if not isinstance(given, dict) or (kind := _given(given.get("detector")).get("kind", "owl")) == "owl":
             return given
-        return given | {name: defaults | _given(given.get(name)) for name, defaults in DETECTRON_DEFAULTS.items()}
+        sections = FROZEN_CLIP_DEFAULTS if kind == "frozen_clip" else DETECTRON_DEFAULTS
+        return given | {name: defaults | _given(given.get(name)) for name, defaults in sections.items()}
 
     @model_validator(mode="before")
     @classmethod
@@ -82,10 +89,14 @@ class Config(Section):
             raise ValueError(f"the host {host} has no use for data.{unused[0]}")
         if host in ("detic", "vldet") and not given:
             raise ValueError(f"the host {host} needs {' or '.join(f'data.{key}' for key in taken)}")
-        if self.detector.on_detectron and not self.data.annotations:
+        if self.detector.is_strict and not self.data.annotations:
             raise ValueError(f"{self.detector.kind} needs data.annotations; only owl works without boxes")
-        if not self.detector.on_detectron and (self.train.image_size or self.train.compile or self.base != Schedule()):
-            raise ValueError("base.*, train.image_size and train.compile do not apply to kind owl")
+        if not self.detector.is_strict and self.base != Schedule():
+            raise ValueError("base.* does not apply to kind owl")
+        if not self.detector.on_detectron and any(each.image_size or each.compile for each in (self.base, self.train)):
+            raise ValueError(f"a schedule's image_size and compile do not apply to kind {self.detector.kind}")
+        if self.detector.kind == "frozen_clip" and self.train.scope == "all":
+            raise ValueError("frozen_clip trains its heads alone; clip_c4 is the kind that trains CLIP's ResNet")
         return self
 
     @property
@@ -95,5 +106,5 @@ class Config(Section):
         weak = {"weak_data": kind} if getattr(self.data, kind) else {}
         if self.train.labels:
             return {"track": "pretrained", "mode": "imported", **weak}
-        track = "strict" if self.detector.on_detectron else "pretrained"
+        track = "strict" if self.detector.is_strict else "pretrained"
         return {"track": track, "mode": "guided" if self.label.vocabulary else "discover", **weak}

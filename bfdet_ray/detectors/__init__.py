@@ -14,7 +14,7 @@ INSTALL = "micromamba create -f environment.yml && micromamba run -n bfdet pip i
 
 
 def check_installed(kind: str) -> None:
-    if kind != "owl" and find_spec("detectron2") is None:
+    if kind not in ("owl", "frozen_clip") and find_spec("detectron2") is None:
         raise BFDetError(
             f"{kind} needs detectron2, which only conda-forge has. In bfdet-ray's source folder, run: {INSTALL} "
             "(for GPUs, use environment-gpu.yml)"
@@ -31,6 +31,10 @@ def load_detector(kind: str, folder: str, precision: str = "mixed") -> Detector:
         from bfdet_ray.detectors.owl import OwlDetector
 
         detector = OwlDetector(folder, precision)
+    elif kind == "frozen_clip":
+        from bfdet_ray.detectors.frozen_clip import detector as frozen_clip
+
+        detector = frozen_clip.open_detector(folder, precision)
     else:
         from bfdet_ray.detectors.detectron.assembly import open_detector
 

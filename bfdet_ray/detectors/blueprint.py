@@ -1,4 +1,4 @@
-"""All that is needed to build a two-stage detector again. It is stored beside the weights."""
+"""All that is needed to build a strict-track detector again. It is stored beside the weights."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Blueprint:
 
 def read_blueprint(folder: str) -> Blueprint:
     if not storage.exists(f"{folder}/{FILE}"):
-        raise BFDetError(f"{folder} has no {FILE}: give the model/ of a run with a detectron2 detector")
+        raise BFDetError(f"{folder} has no {FILE}: give the model/ of a run with the same detector.kind")
     try:
         return Blueprint(**storage.read_json(f"{folder}/{FILE}"))
     except TypeError as error:

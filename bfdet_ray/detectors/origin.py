@@ -1,4 +1,4 @@
-"""Where a two-stage detector's first weights come from. The driver pins and checks them without importing torch."""
+"""Where a strict-track detector's first weights come from. The driver pins and checks them without importing torch."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ class Origin:
         return [asdict(self.blueprint), [each and each.revision for each in files]]
 
     def build(self) -> Detector:
+        if self.blueprint.kind == "frozen_clip":
+            from bfdet_ray.detectors.frozen_clip import detector as frozen_clip
+
+            return frozen_clip.new_detector(self)
         from bfdet_ray.detectors.detectron.assembly import new_detector
 
         return new_detector(self)
@@ -68,7 +72,9 @@ def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
         _check_fit(read_blueprint(weights.source), blueprint)
     if weights and weights.is_file and detector.host == "vild":
         raise BFDetError("ViLD released no PyTorch checkpoint: leave detector.weights unset, or give a run's model/")
-    is_needed = not (weights or proposer) and detector.backbone_weights != "random"
+    if weights and weights.is_file and not detector.on_detectron:
+        raise BFDetError(f"detector.weights for {detector.kind} must be a run's model/, not a checkpoint file")
+    is_needed = detector.on_detectron and not (weights or proposer) and detector.backbone_weights != "random"
     backbone = pin(str(detector.backbone_weights)) if is_needed else None
     if backbone and backbone.is_file:
         raise BFDetError("detector.backbone_weights must be a timm name or folder; a host's file is detector.weights")
@@ -86,6 +92,8 @@ def _clip_config(clip: ModelFiles, config: Config) -> dict:
     is_resnet, detector = isinstance(vision.get("layers"), list), config.detector
     if detector.kind == "clip_c4" and not (is_resnet and vision.get("image_size") == 224):
         raise BFDetError(f"clip_c4 needs a 224-pixel ResNet CLIP, and detector.clip={clip.source} is not one")
+    if detector.kind == "frozen_clip" and not is_resnet:
+        raise BFDetError(f"frozen_clip needs a ResNet CLIP, and detector.clip={clip.source} is not one")
     if detector.host == "baron" and not config.data.captions and is_resnet:
         raise BFDetError(f"baron learns from a ViT's patches, and detector.clip={clip.source} is a ResNet")
     return settings

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
-from bfdet_ray.detectors.suppression import MAX_DETECTIONS, best_pairs, suppress
+from bfdet_ray.detectors.suppression import MAX_DETECTIONS, choose
 
 # The names of a detector's own losses on pseudo-labels.
 PSEUDO_LOSS, PSEUDO_OBJECTNESS = "pseudo_class", "pseudo_objectness"
@@ -75,6 +75,8 @@ class Detector(nn.Module, ABC):
     cacheable = False
     gpu_batch = 4
     has_masks = False
+    # Whether its scores are merged with frozen CLIP's, if it has any.
+    merges = True
     # The shorter side of its input.
     side: int
     # The backbone's default rate, where that is not `train.rate`.
@@ -151,11 +153,7 @@ class Detector(nn.Module, ABC):
         min_score: float = 0.0,
     ) -> list[Detections]:
         """Each image's objects. A box can have several names."""
-        detections = []
-        for proposals in self.propose(features, sizes):
-            logits, rows, classes = best_pairs(proposals.logits(vocabulary.vectors), 3 * most)
-            boxes, scores = proposals.boxes[rows], logits.sigmoid()
-            kept = suppress(boxes, scores, classes, most=most)
-            kept = kept[scores[kept] >= min_score]
-            detections.append(Detections(boxes[kept].cpu(), scores[kept].cpu(), classes[kept].cpu()))
-        return detections
+        return [
+            Detections(*choose(each.boxes, each.logits(vocabulary.vectors).sigmoid(), most, min_score))
+            for each in self.propose(features, sizes)
+        ]

@@ -21,6 +21,14 @@ def suppress(
     return candidates[kept[:most]]
 
 
+def choose(boxes: Tensor, scores: Tensor, most: int, min_score: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The detections among boxes [N, 4] with `scores` [N, C]: their boxes, scores and classes, on the CPU."""
+    best, rows, classes = best_pairs(scores, 3 * most)
+    kept = suppress(boxes[rows], best, classes, most=most)
+    kept = kept[best[kept] >= min_score]
+    return boxes[rows[kept]].cpu(), best[kept].cpu(), classes[kept].cpu()
+
+
 def soften(
     boxes: Tensor, scores: Tensor, classes: Tensor, floor: float, most: int, sigma: float
 ) -> tuple[Tensor, Tensor]:

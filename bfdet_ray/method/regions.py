@@ -34,7 +34,7 @@ def known_probabilities(logits: Tensor, background: float | None = None) -> Tens
     """
     if background is None:
         return logits.softmax(-1)
-    return torch.cat([logits, logits.new_full((len(logits), 1), background)], dim=1).softmax(-1)[:, :-1]
+    return torch.nn.functional.pad(logits, (0, 1), value=background).softmax(-1)[..., :-1]
 
 
 def confident(probabilities: Tensor, theta: float = 0.6) -> tuple[Tensor, Tensor]:

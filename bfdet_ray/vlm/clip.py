@@ -18,6 +18,8 @@ from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast, best_device
 from bfdet_ray.vlm.text import BATCH, by_length, end_states, project
 
+FILES = ("open_clip_config.json", "open_clip_model.safetensors")
+TEMPLATES = ("a photo of a {}.", "there is a {} in the scene.")
 MOST_SENTENCES = 200_000
 Key = TypeVar("Key")
 
@@ -85,7 +87,8 @@ class Clip:
         return dict(zip(groups, vectors.split([len(group) for group in groups.values()]), strict=True))
 
     def embed_names(self, names: Sequence[str]) -> Tensor:
-        return self.embed_sentences([f"a photo of a {name_key(name)}." for name in names])
+        vectors = self.embed_sentences([template.format(name_key(name)) for name in names for template in TEMPLATES])
+        return F.normalize(vectors.unflatten(0, (len(names), -1)).sum(1), dim=-1)
 
     def _normalised(self, crops: Tensor) -> Tensor:
         return (crops.to(self.device) / 255 - self.mean) / self.std

@@ -2,62 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from os import PathLike
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
 from PIL import Image
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute, checked_names
+from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
 from bfdet_ray.data.images import Photo, as_photo, load_photo
 from bfdet_ray.detectors import load_detector
+from bfdet_ray.detectors.detecting import Wanted, detect_photos
+from bfdet_ray.detectors.protocol import Detections
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
+from bfdet_ray.shipping.questions import Classes, Detection, Question
 
-
-@dataclass(frozen=True)
-class Detection:
-    name: str
-    score: float
-    box: tuple[float, float, float, float]
-    """x1, y1, x2, y2 in the upright image's pixels."""
-    mask: dict[str, Any] | None = None
-    """From a detector with masks: COCO's compressed run lengths, which `pycocotools.mask.decode` reads."""
+AnyImage = Image.Image | np.ndarray | Photo | str | PathLike[str]
+KEPT_VOCABULARIES = 32
 
 
 class Model:
     """`classes` are the names that it was trained on. It detects any others too."""
 
-    def __init__(self, source: str | PathLike[str]) -> None:
+    def __init__(self, source: str | PathLike[str], precision: Literal["mixed", "float32"] | None = None) -> None:
+        if precision not in (None, "mixed", "float32"):
+            raise BFDetError(f"the precision must be mixed or float32, not {precision}")
         files, self.card = open_model_folder(absolute(str(source)))
         self.classes: list[str] = trained_names(self.card)
-        self._detector = load_detector(self.card["kind"], files.folder, self.card["precision"])
-        self._embed = lru_cache(8)(partial(self._detector.vocabulary, known=self.card["known"]))
+        self.detector = load_detector(self.card["kind"], files.folder, precision or self.card["precision"])
+        self.batch_size = self.detector.gpu_batch if self.detector.device.type == "cuda" else 1
+        self.vocabulary = lru_cache(KEPT_VOCABULARIES)(partial(self.detector.vocabulary, known=self.card["known"]))
+
+    def detect(self, image: AnyImage, classes: Classes = None, min_score: float = DEFAULT_MIN_SCORE) -> list[Detection]:
+        """The objects in a PIL image, an RGB array or an image file, best first."""
+        [found] = self.detect_many([image], classes, min_score)
+        return found
+
+    def detect_many(
+        self, images: Iterable[AnyImage], classes: Classes = None, min_score: float = DEFAULT_MIN_SCORE
+    ) -> list[list[Detection]]:
+        """`detect` for each image. They are read, and on a GPU run, a batch at a time."""
+        if isinstance(images, str | PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
+            raise BFDetError("detect_many takes a list of images; use detect for one")
+        question, photos, found = Question.checked(classes, min_score, self.classes), map(_photo, images), []
+        while batch := list(islice(photos, self.batch_size)):
+            found += self.answer(batch, [question] * len(batch))
+        return found
 
     @torch.no_grad()
-    def detect(
-        self,
-        image: Image.Image | np.ndarray | Photo | str | PathLike[str],
-        classes: Sequence[str] | str | None = None,
-        min_score: float = DEFAULT_MIN_SCORE,
-    ) -> list[Detection]:
-        """The objects in a PIL image, an RGB array or an image file, best first."""
-        names = self.classes if classes is None else checked_names(classes)
-        if not 0 <= min_score <= 1:
-            raise BFDetError(f"the minimum score must be from 0 to 1, not {min_score}")
-        photo, detector = _photo(image), self._detector
-        features = detector.features([detector.preprocess(photo.image)])
-        [found] = detector.detect(features, [photo.size], self._embed(tuple(names)), min_score=min_score)
-        masks = [{"size": list(photo.size[::-1]), "counts": counts} for counts in found.masks or []]
-        plain = zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True)
-        return [
-            Detection(names[column], score, tuple(box), masks[row] if masks else None)
-            for row, (box, score, column) in enumerate(plain)
-        ]
+    def answer(self, photos: Sequence[Photo], questions: Sequence[Question]) -> list[list[Detection]]:
+        """One batch, in which each photo has its own question."""
+        wanted = {each: Wanted(self.vocabulary(each.names), min_score=each.min_score) for each in set(questions)}
+        found = detect_photos(self.detector, photos, [wanted[each] for each in questions])
+        return [list(_named(*each)) for each in zip(found, photos, questions, strict=True)]
+
+
+def _named(found: Detections, photo: Photo, question: Question) -> Iterator[Detection]:
+    masks = [{"size": list(photo.size[::-1]), "counts": counts} for counts in found.masks or []]
+    plain = zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True)
+    for row, (box, score, column) in enumerate(plain):
+        yield Detection(question.names[column], score, tuple(box), masks[row] if masks else None)
 
 
 def _photo(image: object) -> Photo:

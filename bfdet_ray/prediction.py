@@ -2,118 +2,122 @@
 
 from __future__ import annotations
 
-import io
+import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute, checked_names
-from bfdet_ray.data.coco import scored_annotation, write_coco
-from bfdet_ray.data.images import Photo, UnreadableImage, is_image_name, load_photo
+from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
+from bfdet_ray.data.images import UnreadableImage, is_image_name, load_photo
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.reporting.drawing import draw_boxes
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
-
-if TYPE_CHECKING:
-    from bfdet_ray.model import Detection
+from bfdet_ray.shipping.clusters import is_shared
+from bfdet_ray.shipping.found import Finder, Found, drawing_path, write_found
+from bfdet_ray.shipping.questions import Classes, Detection, Question
+from bfdet_ray.shipping.streaming import ImageFile, read_found, stream_photos
+from bfdet_ray.shipping.targets import check_file, check_folder
 
 Place = str | PathLike[str]
-DESCRIPTION = "Detections by bfdet-ray."
+# Starting a cluster takes longer than it saves on fewer.
+MOST_WITHOUT_RAY = 200
+WORK_SUFFIX = ".bfdet-parts"
 
 
 def predict(
     model: Place,
     images: Place | Sequence[Place],
-    classes: Sequence[str] | str | None = None,
+    classes: Classes = None,
     min_score: float = DEFAULT_MIN_SCORE,
     output: Place | None = None,
     draw: Place | None = None,
+    address: str | None = None,
 ) -> dict[str, list[Detection]]:
     """Detections by file name. An unreadable image is named and skipped."""
-    places = [images] if isinstance(images, str | PathLike) else images
-    check_places(map(str, places), [str(place).rpartition("/")[0] for place in (output, draw and f"{draw}/") if place])
+    return dict(predict_each(model, images, classes, min_score, output, draw, address))
+
+
+def predict_each(
+    model: Place,
+    images: Place | Sequence[Place],
+    classes: Classes = None,
+    min_score: float = DEFAULT_MIN_SCORE,
+    output: Place | None = None,
+    draw: Place | None = None,
+    address: str | None = None,
+) -> Iterator[tuple[str, list[Detection]]]:
+    """`predict` for more photos than memory holds. All the work is done, and written, when the first is asked for."""
+    places = [absolute(str(place)) for place in ([images] if isinstance(images, str | PathLike) else images)]
+    check_places(places)
     files = _find(places)
-    _, card = open_model_folder(absolute(str(model)))
-    names = trained_names(card) if classes is None else checked_names(classes)
+    weights, card = open_model_folder(absolute(str(model)))
+    question = Question.checked(classes, min_score, trained_names(card))
     file, drawings = (absolute(str(place)) if place else None for place in (output, draw))
     _check_targets(file, drawings, files)
 
-    from bfdet_ray.model import Model
+    with ExitStack() as cleanup:
+        if len(files) <= MOST_WITHOUT_RAY:
+            work, (found, skipped) = None, _here(Finder(weights.source, question, drawings), files)
+            read = partial(iter, found)
+        else:
+            if not file and is_shared(address):
+                raise BFDetError(f"{len(files)} photos on a cluster need an output, in a folder that every node sees")
+            work = f"{file}{WORK_SUFFIX}" if file else cleanup.enter_context(tempfile.TemporaryDirectory())
+            stages = stream_photos(weights, files, question, drawings, work, address)
+            read, skipped = partial(read_found, stages), [line for each in stages for line in each.summary["skipped"]]
+        if file:
+            info = {"track": card["track"], "mode": card["mode"], "skipped": skipped}
+            write_found(file, question.names, read, info)
+            if work:
+                cleanup.callback(storage.delete, work)
+        yield from ((photo.name, photo.detections) for photo in read())
 
-    detector, found, sizes = Model(model), {}, {}
+
+def _here(finder: Finder, files: Sequence[ImageFile]) -> tuple[list[Found], list[str]]:
+    """What is found in this process, and a line for each photo that cannot be read."""
+    found, skipped, size = [], [], finder.model.batch_size
     with console.progress("predict", len(files), "photo") as bar:
-        for name, location in files.items():
-            try:
-                photo = load_photo(location)
-            except UnreadableImage as error:
-                console.say(f"skipped {error}")
-            else:
-                found[name], sizes[name] = detector.detect(photo, classes, min_score), photo.size
-                if drawings:
-                    storage.write_bytes(_drawing_path(drawings, name), _drawing(photo, found[name]))
-            bar.update()
+        for start in range(0, len(files), size):
+            part, photos = files[start : start + size], {}
+            for file in part:
+                try:
+                    photos[file.name] = load_photo(file.location)
+                except UnreadableImage as error:
+                    skipped.append(str(error))
+                    console.say(f"skipped {error}")
+            found += finder.find(list(photos), list(photos.values()))
+            bar.update(len(part))
     if not found:
         raise BFDetError("none of the images can be read")
-    if file:
-        _write(file, names, found, sizes, {key: card[key] for key in ("track", "mode")})
-    return found
+    return found, skipped
 
 
-def _find(places: Sequence[Place]) -> dict[str, str]:
-    """Each image's location by its name: its path below the folder given, or its whole path if two would clash."""
-    named: dict[str, str] = {}
-    for place in (absolute(str(place)) for place in places):
+def _find(places: Sequence[str]) -> list[ImageFile]:
+    """An image's name is its path below the folder given, or its whole path if two would clash."""
+    files: dict[str, ImageFile] = {}
+    for place in places:
         if storage.is_folder(place):
-            named |= {f"{place}/{name}": name for name in storage.list_files(place) if is_image_name(name)}
+            listed = ((name, stamp) for name, stamp in storage.list_files(place).items() if is_image_name(name))
+            own = [ImageFile(name, f"{place}/{name}", stamp) for name, stamp in listed]
         elif storage.exists(place):
-            named[place] = PurePosixPath(place).name
+            own = [ImageFile(PurePosixPath(place).name, place, storage.stamps(place)[""])]
         else:
             raise BFDetError(f"{place} does not exist")
-    if not named:
-        raise BFDetError(f"there are no images in {', '.join(map(str, places))}")
-    uses = Counter(named.values())
-    return {name if uses[name] == 1 else location: location for location, name in named.items()}
+        files |= {file.location: file for file in own}
+    if not files:
+        raise BFDetError(f"there are no images in {', '.join(places)}")
+    uses = Counter(file.name for file in files.values())
+    return [file if uses[file.name] == 1 else file._replace(name=file.location) for file in files.values()]
 
 
-def _check_targets(output: str | None, draw: str | None, files: dict[str, str]) -> None:
-    if output and (storage.is_folder(output) or not output.lower().endswith(".json")):
-        raise BFDetError(f"the output {output} must be a .json file")
-    if draw and storage.exists(draw) and not storage.is_folder(draw):
-        raise BFDetError(f"the drawing folder {draw} is a file")
-    if draw and (clash := {_drawing_path(draw, name) for name in files} & set(files.values())):
-        raise BFDetError(f"a drawing would overwrite the image {min(clash)}: draw into another folder")
-
-
-def _drawing_path(folder: str, name: str) -> str:
-    """The photo's own suffix stays in the name, so `a.jpg` and `a.png` differ and no photo is overwritten."""
-    parts = [part for part in PurePosixPath(name).parts if part not in ("/", "..")]
-    return f"{folder}/{'/'.join(parts)}.boxes.jpg"
-
-
-def _drawing(photo: Photo, detections: list[Detection]) -> bytes:
-    content = io.BytesIO()
-    draw_boxes(photo, [(each.name, each.score, each.box) for each in detections]).save(content, "JPEG", quality=90)
-    return content.getvalue()
-
-
-def _write(
-    location: str, names: list[str], found: dict[str, list[Detection]], sizes: dict[str, tuple[int, int]], info: dict
-) -> None:
-    ids, numbers = {name: number for number, name in enumerate(names, 1)}, count(1)
-    images = (
-        {"id": number, "file_name": name, "width": width, "height": height}
-        for number, (name, (width, height)) in enumerate(sizes.items(), 1)
-    )
-    annotations = (
-        scored_annotation(next(numbers), image_id, ids[each.name], each.box, each.score)
-        | ({"segmentation": each.mask} if each.mask else {})
-        for image_id, detections in enumerate(found.values(), 1)
-        for each in detections
-    )
-    categories = [{"id": number, "name": name} for name, number in ids.items()]
-    write_coco(location, {"info": {"description": DESCRIPTION, **info}, "categories": categories}, images, annotations)
+def _check_targets(output: str | None, draw: str | None, files: Sequence[ImageFile]) -> None:
+    if output:
+        check_file(output, ".json")
+    if draw:
+        if clash := {drawing_path(draw, file.name) for file in files} & {file.location for file in files}:
+            raise BFDetError(f"a drawing would overwrite the image {min(clash)}: draw into another folder")
+        check_folder(draw)

@@ -10,7 +10,8 @@ import torch
 from bfdet_ray.config import Config
 from bfdet_ray.data.images import Photo
 from bfdet_ray.detectors import load_detector
-from bfdet_ray.detectors.features import FeatureCache, feature_batches
+from bfdet_ray.detectors.detecting import Wanted, detect_photos
+from bfdet_ray.detectors.features import FeatureCache
 from bfdet_ray.labelling.tables import BOX, FLOATS
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles
@@ -56,13 +57,10 @@ class PredictionWorker:
 
     @torch.no_grad()
     def __call__(self, shard: int, records: list[Row], photos: list[Photo]) -> Row:
-        rows = []
-        for part, features in feature_batches(self.detector, self.cache, records, photos, self.settings.batch_size):
-            found = self.detector.detect(
-                features, [photo.size for photo in photos[part]], self.names, self.settings.detections
-            )
-            for record, (boxes, scores, columns, masks) in zip(records[part], found, strict=True):
-                detections = {"boxes": boxes.tolist(), "scores": scores.tolist(), "classes": self.ids[columns].tolist()}
-                rows.append({"image_id": record["image_id"], **detections, "masks": masks})
+        wanted, rows = [Wanted(self.names, self.settings.detections)] * len(photos), []
+        found = detect_photos(self.detector, photos, wanted, self.settings.batch_size, self.cache, records)
+        for record, (boxes, scores, columns, masks) in zip(records, found, strict=True):
+            detections = {"boxes": boxes.tolist(), "scores": scores.tolist(), "classes": self.ids[columns].tolist()}
+            rows.append({"image_id": record["image_id"], **detections, "masks": masks})
         storage.write_rows(storage.shard_path(self.folder, shard), rows, SCHEMA)
         return {}

@@ -1,0 +1,1 @@
+"""Using a trained model: over many photos, over HTTP, and outside this package."""

@@ -1,9 +1,13 @@
 """Finished stages made by hand, so that the review and the report are tested without a model or Ray."""
 
-import json
+from collections import Counter
 
+from bfdet_ray.config import Config
 from bfdet_ray.data.index import SCHEMA, write_shards
+from bfdet_ray.labelling.export import cut
 from bfdet_ray.labelling.tables import LABELS
+from bfdet_ray.reporting.gallery import Labelled
+from bfdet_ray.reporting.page import Facts, write_report
 from bfdet_ray.runtime.run import Stage
 
 KNOWN = ["Traffic_Light", "person"]
@@ -28,14 +32,22 @@ def store(folder, photos, annotated=None, first_id=1):
         for number, file in enumerate(files, first_id):
             own, photo = (annotated or {}).get(file, []), {"file_name": file, "width": WIDTH, "height": HEIGHT}
             boxes = {"names": [name for name, _ in own], "boxes": [box for _, box in own]}
-            written = {"image_json": json.dumps({"id": number, **photo}), "annotations_json": "[]"}
-            yield {"image_id": number, **photo, **boxes, **written}
+            yield {"image_id": number, **photo, **boxes}
 
     sizes = write_shards(rows(), LABELS, f"{folder}/matches")
     write_shards(records(), SCHEMA, f"{folder}/index")
-    summary = {"images": f"{folder}/photos", "shard_sizes": sizes, "held_out": ["cat"], "skipped": [], "licenses": []}
-    summary |= {"categories": [{"id": number, "name": name} for number, name in enumerate(KNOWN, 1)]}
-    summary |= {"annotated": KNOWN, "last_category_id": len(KNOWN), "last_annotation_id": 0}
+    summary = {"images": f"{folder}/photos", "shard_sizes": sizes, "held_out": ["cat"], "annotated": KNOWN}
     gates = [{"gate": "match (omega)", "tried": 2000, "passed": 1500}]
     matches = Stage("matches", f"{folder}/matches", {"gates": gates, "shard_sizes": sizes})
     return Stage("index", f"{folder}/index", summary), matches
+
+
+def report(folder, index, matches, objects=None, counts=None, **facts):
+    """Write the report of these stages, at a cut of 0.2."""
+    if counts is None:
+        rows = (row for shard in range(len(matches.summary["shard_sizes"])) for row in matches.rows(shard))
+        counts = dict(Counter(each["name"] for row in rows for each in cut(row["labels"], 0.2)).most_common())
+    config = Config.model_validate({"output": str(folder), "data": {"images": index.summary["images"]}})
+    labelled = Labelled(index, matches, matches, objects, KNOWN, counts, 0.2)
+    write_report(config, labelled, Facts(matches.summary["gates"], **facts), f"{folder}/report.html")
+    return f"{folder}/report.html"

@@ -28,14 +28,17 @@ PRIVATE = {
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
 # Threads that spin for long while they wait are several times slower beside any other busy process.
-SHORT_WAITS = {"GOMP_SPINCOUNT": "10000"}
+# PyPI's torch has GNU's OpenMP, and conda-forge's has LLVM's.
+SHORT_WAITS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+# No cloud drains this node, and asking its workers how they are costs no network.
+ONE_MACHINE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
 @contextmanager
 def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
     """A cluster for the length of the block. One that the caller has already joined is used and left running."""
     address = config.address or os.environ.get("RAY_ADDRESS", "local")
-    with _environment(PRIVATE | KEEP_MEMORY | SHORT_WAITS if address == "local" else {}):
+    with _environment(PRIVATE | KEEP_MEMORY | SHORT_WAITS | ONE_MACHINE if address == "local" else {}):
         import ray
 
         private = address == "local" and not ray.is_initialized()

@@ -10,13 +10,10 @@ from dataclasses import dataclass
 
 import ray.train
 import torch
-from ray.train.torch import TorchTrainer
 
 from bfdet_ray.data.index import MOST_NAMED
-from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.capacity import NOT_LLM
-from bfdet_ray.runtime.cluster import own_signal_handlers
 from bfdet_ray.runtime.devices import from_all_workers
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
@@ -26,6 +23,7 @@ from bfdet_ray.training.checkpoints import Checkpoints
 from bfdet_ray.training.job import Job, publish_detector
 from bfdet_ray.training.monitor import Monitor, progress_bar
 from bfdet_ray.training.rendezvous import rendezvous
+from bfdet_ray.training.trainer import Trainer
 from bfdet_ray.training.unfinished import in_progress
 
 # The losses that are kept for each step would otherwise grow with the schedule.
@@ -76,9 +74,10 @@ def _fit(run: Run, job: Job, places: Places) -> None:
         reason = f"a step has only {groups} groups" if groups < room else f"the cluster has no room for {asked}"
         console.say(f"training on {workers} workers, as {reason}; the batch is the same")
     threads, steps = capacity.threads_each(workers), job.steps  # The workers get the repeat factors with the job.
-    trainer = TorchTrainer(
-        _work,
-        train_loop_config={"job": job, "places": places, "threads": threads, "store": storage.worker_environment()},
+    store = storage.worker_environment()
+    trainer = Trainer(
+        # Not `train_loop_config`, which Ray's controller would unpickle too, with all that the detector imports.
+        lambda: _work(job, places, threads, store),
         torch_config=rendezvous(bool(capacity.gpus)),
         # The result does not depend on the number of workers, so training goes on with those that are left.
         scaling_config=ray.train.ScalingConfig(
@@ -90,29 +89,24 @@ def _fit(run: Run, job: Job, places: Places) -> None:
         ),
         run_config=Checkpoints(places.checkpoints).run_config(MOST_FAILURES),
     )
-    with progress_bar(_title(job), steps, places.progress), own_signal_handlers():
-        try:
-            trainer.fit()
-        except SystemExit:  # Ray Train answers Ctrl-C by exiting as if all were well.
-            raise KeyboardInterrupt from None
-        except ray.train.TrainingFailedError as error:
-            raise BFDetError(f"training failed: {last_line(error)}") from error
+    with progress_bar(_title(job), steps, places.progress):
+        trainer.run("training")
 
 
 def _title(job: Job) -> str:
     return "base" if job.course.base else "train"
 
 
-def _work(arguments: Row) -> None:
-    os.environ.update(arguments["store"])
-    torch.set_num_threads(arguments["threads"])
-    places, rank = arguments["places"], ray.train.get_context().get_world_rank()
+def _work(job: Job, places: Places, threads: int, store: dict[str, str]) -> None:
+    os.environ.update(store)
+    torch.set_num_threads(threads)
+    rank = ray.train.get_context().get_world_rank()
     # The first worker decides for all, since an upload from the last attempt may still be arriving.
     latest = Checkpoints(places.checkpoints).latest() if rank == 0 else None
     goes_on, latest = from_all_workers((rank == 0 and places.attempts.begin(latest), latest))[0]
     if goes_on:
         with places.attempts.recording():
-            _train(arguments["job"], places, latest, rank, arguments["threads"])
+            _train(job, places, latest, rank, threads)
 
 
 def _train(job: Job, places: Places, latest: str | None, rank: int, threads: int) -> None:

@@ -18,7 +18,7 @@ from pycocotools import mask as coco_masks
 
 import bfdet_ray
 from benchmarks.make_lvis_small import make_lvis_small
-from bfdet_ray.runtime.cluster import KEEP_MEMORY, PRIVATE, SHORT_WAITS, _home_that_stops_cloud_probes
+from bfdet_ray.runtime.cluster import KEEP_MEMORY, ONE_MACHINE, PRIVATE, SHORT_WAITS, _home_that_stops_cloud_probes
 
 ROOT, PROGRAMS = Path(__file__).parents[2], Path(sys.executable).parent
 # The gates are wide, so that so young a detector gives labels on any machine.
@@ -35,7 +35,7 @@ def free_port():
 def submit(*arguments):
     """Start a head node on loopback, submit a job to it, and end every process of that node."""
     with _home_that_stops_cloud_probes() as home, tempfile.TemporaryDirectory() as scratch:
-        environment = os.environ | PRIVATE | KEEP_MEMORY | SHORT_WAITS | {"HOME": home}
+        environment = os.environ | PRIVATE | KEEP_MEMORY | SHORT_WAITS | ONE_MACHINE | {"HOME": home}
         environment |= {
             "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",

@@ -1,11 +1,11 @@
-# A cluster on EC2: `ray up cluster/aws.yaml`. First replace REGISTRY, BUCKET and AMI_ID; docs/cluster.md has the steps.
+# A cluster on EC2: `ray up cluster/aws.yaml`. First replace REGISTRY, BUCKET, AMI_ID and SECURITY_GROUP;
+# docs/cluster.md has the steps.
 cluster_name: bfdet
 auth_mode: token  # `ray up` sends every node the token in ~/.ray/auth_token, and makes one if there is none.
 max_workers: 8
 upscaling_speed: 8
 idle_timeout_minutes: 5
 
-# Ray's security group lets in the cluster's own nodes, and SSH. Nothing here opens another port.
 provider:
   type: aws
   region: us-west-2
@@ -32,6 +32,7 @@ available_node_types:
       IamInstanceProfile: {Name: bfdet-head}
       <<: &machine
         ImageId: AMI_ID
+        SecurityGroupIds: [SECURITY_GROUP]  # Without one, Ray makes its own, which opens SSH to every address.
         MetadataOptions: {HttpTokens: required}
         BlockDeviceMappings:
           - DeviceName: /dev/sda1

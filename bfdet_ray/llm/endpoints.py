@@ -8,7 +8,8 @@ import openai
 from pydantic import SecretStr
 
 from bfdet_ray.config import LlmConfig
-from bfdet_ray.llm.listening import api_key
+from bfdet_ray.errors import BFDetError
+from bfdet_ray.llm.listening import KEY_VARIABLE, api_key
 
 CONNECT_SECONDS = 10.0
 
@@ -36,7 +37,9 @@ def connect(config: LlmConfig, url: str, key: str, http_client: openai.DefaultHt
 
 class UrlEndpoint:
     def __init__(self, config: LlmConfig) -> None:
-        self.config, self.key = config, SecretStr(api_key())
+        if not ((key := api_key()).isascii() and key.isprintable()):
+            raise BFDetError(f"{KEY_VARIABLE} holds a character that no key has, such as a line break or a BOM")
+        self.config, self.key = config, SecretStr(key)
 
     def open(self) -> openai.OpenAI:
         return connect(self.config, str(self.config.url), self.key.get_secret_value(), openai.DefaultHttpxClient())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,8 @@ from pydantic import BaseModel
 from bfdet_ray.config import ClusterConfig, LlmConfig, absolute
 from bfdet_ray.errors import BFDetError, last_line, one_line
 from bfdet_ray.llm.arguments import identity, pin_llm
+from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.cluster import connect
 
 if TYPE_CHECKING:
@@ -56,14 +59,16 @@ def ask_llm(
     config = llm or LlmConfig()
     if "max_tokens" not in config.model_fields_set:  # The default is for short lists of names.
         config = config.model_copy(update={"max_tokens": MAX_TOKENS})
+    folder = absolute(str(cache))
+    check_places(written=[folder])
     files = None if config.url else pin_llm(config.model, config.engine)
     with connect(ClusterConfig()) as capacity:
         endpoint: Endpoint = ClusterEndpoint(config, files, capacity) if files else UrlEndpoint(config)
-        asker = Asker(config, identity(config, files), seed, absolute(str(cache)), lambda: endpoint)
+        asker = Asker(config, identity(config, files), seed, folder, lambda: endpoint)
         # One actor, which only waits: no prompt is then asked twice, and llm.concurrency bounds the whole.
         answered = dataset.map_batches(
             _Answerer,
-            fn_constructor_args=(asker, prompt, definition, column),
+            fn_constructor_args=(asker, prompt, definition, column, storage.worker_environment()),
             batch_size=BATCH_ROWS,
             batch_format="pyarrow",
             compute=ActorPoolStrategy(size=1),
@@ -77,9 +82,12 @@ def ask_llm(
 
 
 class _Answerer:
-    def __init__(self, asker: Asker, prompt: Prompt, schema: dict[str, Any], column: str) -> None:
+    def __init__(
+        self, asker: Asker, prompt: Prompt, schema: dict[str, Any], column: str, store: dict[str, str]
+    ) -> None:
         from bfdet_ray.llm.asking import Form
 
+        os.environ.update(store)
         self.asker, self.prompt, self.column = asker, prompt, column
         self.form = Form(partial(_fitting, _validator(schema)), schema=schema)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime import console, s3, storage
 
 FILE = ".lock"
@@ -55,14 +55,23 @@ class _S3Lease:
     """Conditional writes decide between rivals. Expiry is timed by the one who waits, so no clocks are compared."""
 
     def __init__(self, folder: str, wait: bool) -> None:
-        self.folder, self.wait, self.store = folder, wait, s3.client()
+        self.folder, self.wait, self.store = folder, wait, s3.client(s3.ATTEMPTS)
         self.object = dict(zip(("Bucket", "Key"), s3.split(f"{folder}/{FILE}"), strict=True))
         self.owner = {"token": uuid.uuid4().hex, "machine": _machine(), "process": os.getpid()}
         self.released, self.lost = threading.Event(), False
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        self._acquire()
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            self._acquire()
+        except ClientError as error:  # Only the code is shown: S3's message can repeat the access key.
+            code = error.response["Error"]["Code"]
+            raise BFDetError(f"cannot lock {self.folder}, which takes conditional writes: {code}") from None
+        except BotoCoreError as error:
+            raise BFDetError(f"cannot lock {self.folder}: {one_line(error)}") from None
+        self.store = s3.client()  # Taking the lock waits an outage out. A renewal must not, or it would come late.
         renewer = threading.Thread(target=self._renew, daemon=True)
         renewer.start()
         try:

@@ -137,13 +137,15 @@ def write_json(location: str, content: Row) -> None:
 def read_json(location: str) -> Row:
     try:
         content: Row = json.loads(read_bytes(location))
-        version = content.pop("format_version")
-        newer = version > FORMAT_VERSION
+        check_version(location, content.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise BFDetError(f"{location} is damaged, or was not written by bfdet") from None
-    if newer:
-        raise BFDetError(f"{location} has format {version}, and this release reads {FORMAT_VERSION}: upgrade bfdet-ray")
     return content
+
+
+def check_version(location: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise BFDetError(f"{location} has format {version}, and this release reads {FORMAT_VERSION}: upgrade bfdet-ray")
 
 
 def shard_path(folder: str, shard: int) -> str:

@@ -57,8 +57,9 @@ class Checkpoints:
         return max(whole_checkpoints(self.folder), default=None)
 
     def load(self, name: str, learner: Learner) -> tuple[int, list[Row]]:
-        with storage.open_read(f"{self.folder}/{name}/{STATE_FILE}") as file:
-            state = torch.load(io.BytesIO(file.read()), "cpu", weights_only=True)
+        file = f"{self.folder}/{name}/{STATE_FILE}"
+        state = torch.load(io.BytesIO(storage.read_bytes(file)), "cpu", weights_only=True)
+        storage.check_version(file, state["format_version"])
         learner.load_state_dict(state)
         return state["step"], state["history"]
 

@@ -97,6 +97,7 @@ def test_aws_is_closed_and_keeps_its_data_in_the_bucket():
     settings = autoscaler_settings("aws.yaml")
     assert settings["auth_mode"] == "token"
     assert not {"security_group", "aws_credentials"} & settings["provider"].keys()
+    assert all(kind["node_config"]["SecurityGroupIds"] for kind in settings["available_node_types"].values())
     assert "--dashboard-host=127.0.0.1" in settings["head_start_ray_commands"][-1]
     assert not settings["head_setup_commands"] and not settings["worker_setup_commands"]
     assert "--env BFDET_HOME=s3://BUCKET" in settings["docker"]["run_options"]

@@ -9,10 +9,11 @@ import pytest
 from bfdet_ray.config import LlmConfig
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm.api import ChatRequest
+from bfdet_ray.llm.asking import check_url
 from bfdet_ray.llm.client import NameClient
 from bfdet_ray.llm.endpoints import UrlEndpoint
 from bfdet_ray.llm.listening import KEY_VARIABLE
-from tests.fake_llm import completion, fake_llm
+from tests.fake_llm import completion, fake_llm, free_port
 
 KEY = "not-a-real-key"
 
@@ -178,3 +179,35 @@ def test_qwen3_runs_on_vllm_and_is_asked_not_to_think(server, tmp_path):
 def test_a_prompts_seed_is_the_one_that_the_published_figures_used(client, server):
     ask(client, "barn")
     assert server.requests[0]["seed"] == 2103777108
+
+
+@pytest.mark.parametrize("status", [200, 429, 503])
+def test_a_trial_asks_for_one_token_and_passes_an_endpoint_that_is_busy(server, status):
+    server.answer = lambda _: (status, completion(("Hi", "length"))[1], ("Retry-After", "0.01"))
+    check_url(LlmConfig(url=server.url))
+    assert ChatRequest(**server.requests[0]).max_tokens == 1
+
+
+def test_a_trial_passes_an_endpoint_that_is_still_starting():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        check_url(LlmConfig(url=f"http://127.0.0.1:{silent.getsockname()[1]}/v1", timeout=0.05))
+        assert silent.accept()[0].recv(25) == b"POST /v1/chat/completions"
+
+
+@pytest.mark.parametrize(("status", "named"), [(401, r"401.*not \[key\]"), (404, "404"), (200, "chat completion")])
+def test_a_trial_refuses_a_wrong_key_model_or_page(server, status, named):
+    server.answer = lambda _: (status, json.dumps({"error": {"message": f"not {KEY}"}}))
+    with pytest.raises(BFDetError, match=named):
+        check_url(LlmConfig(url=server.url))
+
+
+def test_a_trial_refuses_an_address_where_nothing_listens(server):
+    with pytest.raises(BFDetError, match="refused"):
+        check_url(LlmConfig(url=f"http://127.0.0.1:{free_port()}/v1"))
+
+
+@pytest.mark.parametrize("key", ["\ufeffsecret", "sec\nret"])
+def test_a_key_that_no_header_can_hold_is_refused_without_being_shown(server, monkeypatch, key):
+    monkeypatch.setenv(KEY_VARIABLE, key)
+    with pytest.raises(BFDetError, match=f"^{KEY_VARIABLE} holds a character .* BOM$"):
+        check_url(LlmConfig(url=server.url))

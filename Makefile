@@ -5,12 +5,14 @@ SHARED_DATA := ../shared/data/coco-mini
 TEST_ENV := $(if $(CONDA),.conda,.venv)
 BIN := $(TEST_ENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint pytest
 
 demo: .venv/installed
 	.venv/bin/bfdet demo
 
-test: $(TEST_ENV)/installed lint
+test: lint pytest
+
+pytest: $(TEST_ENV)/installed
 ifeq ($(CONDA),)
 	@echo "Leaving out the tests on detectron2 and S3: there is no micromamba, mamba or conda."
 endif

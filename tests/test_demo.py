@@ -16,6 +16,8 @@ import pytest
 from bfdet_ray import load_config
 from bfdet_ray.runtime.hub import pin
 
+# CI names the command of its wheel, which is installed outside the checkout.
+BFDET = [os.environ["BFDET_COMMAND"]] if "BFDET_COMMAND" in os.environ else [sys.executable, "-m", "bfdet_ray"]
 ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "isolated"]
 TRACE = ["strace", "--follow-forks", "--seccomp-bpf", "-qq", "--trace=connect,sendto,sendmsg,sendmmsg", "--output"]
 ADDRESS = re.compile(r'htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
@@ -44,7 +46,7 @@ def demo(tmp_path_factory):
     # OpenCV, which the lvis package imports, leaves a library path that would reach strace.
     helping = re.compile("RAY_|GLOO_|AWS_|HF_HUB_OFFLINE|LD_LIBRARY_PATH")
     plain = {name: value for name, value in os.environ.items() if not helping.match(name)}
-    command = [sys.executable, "-m", "bfdet_ray", "demo"]
+    command = [*BFDET, "demo"]
     if can_trace():
         command = [*ISOLATE, *TRACE, "trace.txt", *command]
     # strace waits for every descendant, so one that is left behind also shows as a time-out.
@@ -73,6 +75,11 @@ def test_it_shows_progress_and_a_summary_and_none_of_rays_noise(demo):
     assert "cat 1" in done.stdout and "report.html" in done.stdout
     assert [line for line in done.stderr.splitlines() if line.strip() and "%|" not in line] == []
     assert "Ray" in next(folder.glob("runs/demo/logs/*.log")).read_text()
+
+
+def test_its_model_finds_the_cat(demo):
+    command = [*BFDET, "predict", "runs/demo", "runs/demo/photos/chelsea.png", "--classes", "cat,dog"]
+    assert subprocess.check_output(command, cwd=demo[0], text=True).startswith("chelsea.png: cat")
 
 
 def test_it_leaves_no_process_behind(demo):

@@ -6,15 +6,17 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from hotcoco.mask import bbox_iou
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bfdet_ray.data.names import MAX_NAME_LENGTH, clean, name_key
 from bfdet_ray.errors import BFDetError, describe
-from bfdet_ray.labelling.tables import LABELS
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
@@ -100,12 +102,8 @@ def apply_review(location: str, index: Stage, matches: Stage, known: list[str], 
     reviewer = _Reviewer(read_review(location), known)
     tried = passed = 0
     for shard in range(len(matches.summary["shard_sizes"])):
-        records, rows = index.by_image(shard, ["file_name", "boxes", "names"]), matches.rows(shard)
-        for row in rows:
-            tried += len(row["labels"])
-            row["labels"] = reviewer(records[row["image_id"]], row["labels"])
-            passed += len(row["labels"])
-        storage.write_rows(storage.shard_path(folder, shard), rows, LABELS)
+        before, after = _review_shard(reviewer, index, matches, folder, shard)
+        tried, passed = tried + before, passed + after
     if tried and not passed:
         raise BFDetError(f"no labels: the review {location} leaves none of {tried} boxes")
     notes = reviewer.notes()
@@ -117,6 +115,36 @@ def apply_review(location: str, index: Stage, matches: Stage, known: list[str], 
         "gates": [*matches.summary["gates"], {"gate": "review", "tried": tried, "passed": passed}],
         "review": {"decisions": reviewer.decisions(), "sources": reviewer.sources(), "notes": notes},
     }
+
+
+def _review_shard(reviewer: _Reviewer, index: Stage, matches: Stage, folder: str, shard: int) -> tuple[int, int]:
+    """How many labels it had, and has. The evidence stays in Arrow, as converting it would take most of the time."""
+    with storage.open_read(storage.shard_path(matches.folder, shard)) as file:
+        table = pq.ParquetFile(file).read(use_threads=False)
+    lists, records = table["labels"].combine_chunks(), index.by_image(shard, ["file_name", "boxes", "names"])
+    stored, offsets = lists.flatten(), lists.offsets.to_pylist()
+    fields = zip(*(stored.field(name).to_pylist() for name in ("name", "box", "score")), strict=True)
+    labels = [{"row": row, "name": name, "box": box, "score": score} for row, (name, box, score) in enumerate(fields)]
+    kept, ends = [], [0]
+    for image_id, (start, end) in zip(table["image_id"].to_pylist(), pairwise(offsets), strict=True):
+        kept += reviewer(records[image_id], labels[start:end])
+        ends.append(len(kept))
+
+    taken = stored.take(pa.array([label["row"] for label in kept], pa.int64()))
+    evidence = taken.field("evidence")
+    origins = zip(kept, evidence.field("name_from").to_pylist(), strict=True)
+    evidence = _with(evidence, "name_from", ["review" if "renamed" in label else old for label, old in origins])
+    taken = _with(_with(taken, "name", [label["name"] for label in kept]), "evidence", evidence)
+    column = pa.ListArray.from_arrays(ends, taken, type=lists.type)
+    with storage.open_write(storage.shard_path(folder, shard)) as file:
+        pq.write_table(table.set_column(table.column_names.index("labels"), "labels", column), file)
+    return len(labels), len(kept)
+
+
+def _with(struct: pa.StructArray, name: str, values: Any) -> pa.StructArray:
+    """The structs with one field's values replaced."""
+    arrays = [pa.array(values, each.type) if each.name == name else struct.field(each.name) for each in struct.type]
+    return pa.StructArray.from_arrays(arrays, fields=list(struct.type))
 
 
 def as_bbox(box: Sequence[float]) -> list[float]:
@@ -183,7 +211,7 @@ class _Reviewer:
                 kept.append(position)
         for position in kept:
             if olds[position] != self.key(name):
-                labels[position]["evidence"]["name_from"] = "review"
+                labels[position]["renamed"] = True
         return [labels[position] | {"name": name} for position in kept]
 
     def decisions(self) -> Row:

@@ -13,7 +13,8 @@ function applyFilters() {
   const filter = { text, allows, level: byId("score-filter").valueAsNumber };
   const score = (filter.level / 100).toFixed(2);
   byId("score-shown").value = score;
-  byId("cut-setting").textContent = filter.level > gallery.lowest_level ? ` label.min_score=${score}` : "";
+  byId("cut-setting").textContent = `label.min_score=${score}`;
+  byId("cut-hint").hidden = filter.level <= gallery.lowest_level;
   showNames(filter);
   showPhotos(filter);
   for (const row of document.querySelectorAll("#class-scores [data-name]")) row.hidden = !allows(row.dataset.name);

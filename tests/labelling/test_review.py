@@ -3,6 +3,7 @@ import random
 import unicodedata
 from dataclasses import replace
 
+import pyarrow.parquet as pq
 import pytest
 
 from bfdet_ray.errors import BFDetError
@@ -10,6 +11,7 @@ from bfdet_ray.labelling import review
 from bfdet_ray.labelling.export import cut
 from bfdet_ray.labelling.review import apply_review, as_bbox, read_review
 from bfdet_ray.runtime.run import Stage
+from bfdet_ray.runtime.storage import shard_path
 from tests.reporting.stored import KNOWN, label, store
 
 LEFT, NEAR_LEFT, RIGHT, LOW = (0, 0, 100, 100), (0, 0, 100, 70), (200, 0, 300, 100), (0, 200, 100, 300)
@@ -43,6 +45,16 @@ def test_names_are_rejected_and_renamed_and_the_gate_counts(apply):
     assert stage.summary["gates"][1:] == [{"gate": "review", "tried": 3, "passed": 2}]
     assert stage.summary["other"] == 0.25 and stage.summary["review"]["notes"] == []
     assert stage.summary["review"]["decisions"]["renamed"] == {"plane": "airplane"}
+
+
+def test_an_empty_review_writes_the_same_tables(apply, tmp_path):
+    why = {"name": "cup", "file_name": "0.jpg", "region": LEFT, "context": ["person"], "scene": "bar"}
+    labels = [label("cup", LEFT, suggestion=why, rivals=[{"name": "mug", "score": 0.1}]), label("cat", LOW)]
+    # The second shard has no label at all.
+    stage = apply({f"{n}.jpg": labels if n < 3 else [] for n in range(40)}, {})
+    for shard in (0, 1):
+        ours, theirs = (pq.read_table(shard_path(each, shard)) for each in (stage.folder, f"{tmp_path}/matches"))
+        assert ours.equals(theirs) and ours.schema.metadata == {b"format_version": b"1"}
 
 
 def test_a_merge_keeps_the_better_of_two_boxes_on_one_object(apply):

@@ -1,21 +1,31 @@
-"""Settings that are valid alone, but wrong for this data."""
+"""Settings that are valid alone but wrong for this data, and telling the user what the checks found."""
 
 from __future__ import annotations
 
 import difflib
 import os
-from itertools import product
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
 
 from bfdet_ray.config import Config
 from bfdet_ray.config.data import BELOW_ROOT
+from bfdet_ray.data.index import MOST_NAMED
 from bfdet_ray.data.names import name_key, singular
+from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.evaluation.choice import check_evaluator
-from bfdet_ray.runtime import storage
+from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.hub import pin
+from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
 
 MISSPELT = 0.8
+# Looking for the nearest name stops here, so that two long lists are checked in seconds.
+MOST_COMPARISONS = 500_000
+MOST_WORDS = 10
+FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".xlsx")
+PROBLEMS_FILE = "logs/problems.txt"
 
 
 def check_locations(config: Config) -> None:
@@ -53,29 +63,112 @@ def _check_present(config: Config) -> None:
 
 
 def check_classes(config: Config, known: list[str], train: Row, val: Row | None) -> None:
-    """A misspelt novel class would be trained on, or left out of the novel score, and nothing would show it."""
+    problems = class_problems(config, known, train, val if config.data.val_annotations else None)
+    Findings(problems).stop_on_errors()
+
+
+def vocabulary_findings(config: Config) -> Findings:
+    """Names that no text encoder can work with."""
+    findings, data = Findings(), config.data
+    lists = {"label.vocabulary": config.label.vocabulary, "data.known": data.known, "data.novel": data.novel}
+    for key, name in ((key, name) for key, names in lists.items() for name in names or []):
+        if name.lower().endswith(FILE_SUFFIXES):
+            findings.errors.append(f"{key} has '{name}', which looks like a file: give names, or one .txt file of them")
+        elif all(unicodedata.category(letter)[0] in "PZC" for letter in name):
+            findings.errors.append(f"{key} has '{name}', which holds no word")
+        elif len(name_key(name).split()) > MOST_WORDS:
+            findings.warnings.append(f"{key} has '{name}': is a comma missing? OWL reads only about {MOST_WORDS} words")
+    return findings
+
+
+def class_problems(config: Config, known: list[str], train: Row, val: Row | None) -> list[str]:
+    """`train` and `val` are the checks' summaries."""
+    data, detector = config.data, config.detector
+    problems = []
+    if not known:
+        problems.append("data.novel holds every built-in known name; give data.known")
     if val and not val["annotated"]:
-        raise BFDetError(f"{config.data.val_annotations} has no boxes to score against")
-    if val:
-        check_evaluator(config.evaluator, val["lvis"])
-    if config.detector.on_detectron and not train["annotated"]:
-        raise BFDetError(f"{config.data.annotations} has no boxes of a known class for {config.detector.kind} to learn")
-    if config.detector.masks and not train["segmented"]:
-        raise BFDetError(
-            f"{config.data.annotations} has no segmentations to learn masks from: set detector.masks=false"
-        )
+        problems.append(f"{data.val_annotations or data.annotations} has no boxes to score against")
+    if val or train.get("checked", {}).get("split"):
+        try:
+            check_evaluator(config.evaluator, (val or train)["lvis"])
+        except BFDetError as error:
+            problems.append(str(error))
+    if detector.is_strict and not train["annotated"]:
+        problems.append(f"{data.annotations} has no boxes of a known class for {detector.kind} to learn")
+    elif detector.masks and not train["segmented"]:
+        problems.append(f"{data.annotations} has no segmentations to learn masks from: set detector.masks=false")
+    if data.known and train["annotated"]:
+        problems.append("set data.known or data.annotations, not both: the annotated boxes give the known names")
     listed = {*train["listed"], *(val["listed"] if val else [])}
-    held_out = {name_key(name) for name in config.data.novel}
-    if config.data.known and train["annotated"]:
-        raise BFDetError("set data.known or data.annotations, not both: the annotated boxes give the known names")
-    for name, other in product(sorted(held_out), map(name_key, known)):
-        alike = name[:3] == other[:3] and "s" in name[-1] + other[-1]  # Spares most runs the import of inflect.
-        if alike and singular(name) == singular(other):
-            raise BFDetError(f"data.novel has '{name}', but '{other}' is a known class; did you mean '{other}'?")
-    if unlisted := sorted({name_key(name) for name in config.data.ignored} - listed):
-        raise BFDetError(f"data.ignored has '{unlisted[0]}', which no annotation file lists")
-    for name in sorted(held_out - listed):
-        if nearest := difflib.get_close_matches(name, listed - held_out, n=1, cutoff=MISSPELT):
-            raise BFDetError(f"data.novel has '{name}', which no annotation file lists; did you mean '{nearest[0]}'?")
-        if val:
-            raise BFDetError(f"data.novel has '{name}', which no annotation file lists, so it cannot be scored")
+    unlisted = sorted({name_key(name) for name in data.ignored} - listed)
+    problems += [f"data.ignored has '{name}', which no annotation file lists" for name in unlisted]
+    return problems + list(_novel_problems({name_key(name) for name in data.novel}, known, listed, bool(val)))
+
+
+def _novel_problems(novel: set[str], known: list[str], listed: set[str], scored: bool) -> Iterator[str]:
+    """A misspelt novel class would be trained on, or left out of the novel score, and nothing would show it."""
+    by_start = defaultdict(list)
+    for other in map(name_key, known):
+        by_start[other[:3]].append(other)
+    comparisons = 0
+    for name in sorted(novel):
+        # The tests on letters spare most runs the import of inflect.
+        alike = (other for other in by_start[name[:3]] if "s" in name[-1] + other[-1])
+        if same := next((other for other in alike if singular(name) == singular(other)), None):
+            yield f"data.novel has '{name}', but '{same}' is a known class; did you mean '{same}'?"
+        elif name not in listed:
+            comparisons += len(listed)
+            near = comparisons < MOST_COMPARISONS and difflib.get_close_matches(name, listed - novel, 1, MISSPELT)
+            if near:
+                yield f"data.novel has '{name}', which no annotation file lists; did you mean '{near[0]}'?"
+            elif scored:
+                yield f"data.novel has '{name}', which no annotation file lists, so it cannot be scored"
+
+
+def id_conflicts(config: Config, train: Row, val: Row) -> list[str]:
+    """What is written out has the training file's ids, so the validation file must not mean other classes by them."""
+    data, trained = config.data, dict(train["checked"]["class_ids"])
+    return [
+        f"category id {number} is '{trained[number]}' in {data.annotations}, but '{name}' in {data.val_annotations}: "
+        "export both with one list of classes"
+        for number, name in val["checked"]["class_ids"]
+        if trained.get(number, name) != name
+    ]
+
+
+def split_notice(config: Config, train: Row) -> str | None:
+    """What stands in for a validation set that was not given."""
+    data, checked, photos = config.data, train["checked"], sum(train["shard_sizes"])
+    if not data.annotations or not data.val_share:
+        return None
+    if not checked["split"]:
+        return "there is no data.val_annotations, and too few annotated photos to hold any out, so nothing is scored"
+    unscored = f". None of them has {first_few(checked['unscored'])}" if checked["unscored"] else ""
+    return (
+        f"there is no data.val_annotations, so {checked['split']:,} of {photos:,} photos are held out for validation "
+        f"(seed {config.seed}; data.val_share=0 trains on all){unscored}"
+    )
+
+
+def report_findings(run: Run, findings: Findings) -> None:
+    """Print the findings, and stop if any is an error. A list that is too long for a terminal goes to a file."""
+    kinds = {"warning:": findings.warnings, "skipped": findings.skipped, "error:": findings.errors}
+    if len(findings.errors) == 1:  # The exception says it.
+        kinds["error:"] = []
+    file = f"{run.folder}/{PROBLEMS_FILE}"
+    if any(len(lines) > MOST_NAMED for lines in kinds.values()):
+        run.claim_folder()
+        everything = (f"{kind} {line}\n" for kind, lines in kinds.items() for line in lines)
+        storage.write_bytes(file, "".join(everything).encode(errors="replace"))
+    for kind, lines in kinds.items():
+        for line in lines[:MOST_NAMED]:
+            console.say(f"{kind} {_printable(line)}")
+        if len(lines) > MOST_NAMED:
+            console.say(f"{kind} {len(lines) - MOST_NAMED:,} more, which {file} lists")
+    findings.stop_on_errors()
+
+
+def _printable(line: str) -> str:
+    """A file name must not move the terminal's cursor."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

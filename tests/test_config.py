@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from bfdet_ray.config import load_config, settings
+from bfdet_ray.config import checked_names, load_config, settings
 from bfdet_ray.errors import BFDetError
 
 YAML = "seed: 3\ndata:\n  images: /photos\n  novel: [crème, hot dog]\ntrain:\n  rate: 1e-3  # peak\n"
@@ -157,3 +157,55 @@ def test_a_detectron_kind_brings_its_own_defaults_which_survive_being_saved(load
 def test_a_pairing_that_makes_no_sense_is_refused(load, overrides, problem):
     with pytest.raises(BFDetError, match=problem):
         load("data.annotations=a.json", *overrides.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["crème\nhot dog\n", "# mine\r\n cre\u0300me \r\n\r\nhot\xa0 dog,\r\nCRÈME", "crème, hot dog\r\n"]
+)
+def test_names_come_from_a_text_file_as_editors_save_it(load, tmp_path, text, encoding):
+    (tmp_path / "my names.TXT").write_bytes(text.encode(encoding))
+    config = load("label.vocabulary=my names.TXT", "data.novel=my names.TXT")
+    assert config.label.vocabulary == config.data.novel == ["crème", "hot dog"]
+    assert load("data.novel=null", "data.root=sub", "data.known=../my names.TXT").data.known == ["crème", "hot dog"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("cat\ncrème".encode("cp1252"), "line 2, is not UTF-8"),
+        (b"id,name\n1,cat", "line 1: 'id,name' looks like several columns"),
+        (b"\r\n", "lists no names"),
+        (b"x" * 201, "over 200 characters"),
+        ("\n".join(map(str, range(25_001))).encode(), "limit of 25,000 names"),
+        (b"cat\n" * 300_000, "limit of 1 MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_of_names_is_explained(load, tmp_path, content, problem):
+    (tmp_path / "names.txt").write_bytes(content)
+    with pytest.raises(BFDetError, match=rf"^label\.vocabulary: .*names\.txt.*{problem}"):
+        load("label.vocabulary=names.txt")
+
+
+def test_names_from_a_request_never_open_a_file(tmp_path):
+    (tmp_path / "names.txt").write_text("private")
+    assert checked_names(f"{tmp_path}/names.txt") == [f"{tmp_path}/names.txt"]
+
+
+def test_every_unknown_setting_is_named_at_once(load):
+    with pytest.raises(BFDetError, match=r"mean label\.vocabulary\? .*mean train\.steps\?"):
+        load("vocabulary=cat", "train.stpes=1")
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (YAML + "#" * 2_000_000, "limit of 2 MB"),
+        ("data:\n  root: [&a [x, x], [*a, *a]]", "a value or a list of values"),
+    ],
+    ids=["size", "nesting"],
+)
+def test_a_settings_file_has_limits(load, text, problem):
+    with pytest.raises(BFDetError, match=problem):
+        load(text=text)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from bfdet_ray.config.fields import Location, Names, Section, Share, joined
 from bfdet_ray.data.names import name_key
@@ -21,11 +21,13 @@ class DataConfig(Section):
     images: Location
     """The folder of photos, searched recursively."""
     annotations: Location | None = None
-    """A COCO or LVIS file with boxes of the known classes. Only the images that it lists are used."""
+    """Boxes of the known classes: a COCO or LVIS file, or a YOLO or Pascal VOC folder. Only its photos are used."""
     val_images: Location | None = None
     """The validation photos; `data.images` if unset."""
     val_annotations: Location | None = None
-    """The COCO or LVIS file that `evaluate` scores on."""
+    """What `evaluate` scores on, in any form that `data.annotations` takes."""
+    val_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of annotated photos that is held out for validation when no validation set is given; 0 for none."""
     novel: Names = []
     """Classes that are scored apart. Their boxes and names never reach labelling or training, though a host's
     captions or image labels may name them."""

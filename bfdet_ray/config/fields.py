@@ -11,10 +11,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from bfdet_ray.data.names import split_names
+from bfdet_ray.data.names import MAX_NAMES, split_names
 from bfdet_ray.errors import BFDetError, describe
 
-MAX_NAMES = 25_000
 # Stands for the `~` of the shipped configs' folders, so that a cluster can keep them all in a bucket.
 HOME_VARIABLE = "BFDET_HOME"
 CHECKPOINT_SUFFIXES = (".pth", ".pt")

@@ -5,18 +5,23 @@ from __future__ import annotations
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from bfdet_ray.config.fields import Section
+from bfdet_ray.config.fields import Section, absolute, joined
 from bfdet_ray.config.whole import Config
 from bfdet_ray.errors import BFDetError, describe, one_line
 
 NULLS = ("null", "Null", "NULL", "~")
 MOST_FILES = 16
+MOST_UNKNOWN = 20
+MAX_FILE_BYTES = 2_000_000
+# They may name a .txt file. It is read here and not by the type, which also checks the names in HTTP requests.
+NAME_LISTS = ("label.vocabulary", "label.scenes", "data.known", "data.novel", "data.ignored")
 
 
 def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -37,11 +42,14 @@ def load_config(file: str | Path | None = None, overrides: Iterable[str] = ()) -
             raise BFDetError(f"'{override}' is not a setting: write key=value, after the YAML file if there is one")
         values[key] = _parse(text, key) if text.startswith("[") else text
     valid = dict(settings())
+    if unknown := [_unknown(key, valid) for key in islice((key for key in values if key not in valid), MOST_UNKNOWN)]:
+        raise BFDetError(" ".join(unknown))
+    if deep := [key for key, value in values.items() if not _is_flat(value)]:
+        raise BFDetError(f"bad setting: {deep[0]} must be a value or a list of values")
     nested: dict[str, Any] = {"data": {}}
     for key, value in values.items():
-        if key not in valid:
-            nearest = difflib.get_close_matches(key, valid, n=1)
-            raise BFDetError(f"unknown setting {key}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+        if key in NAME_LISTS and isinstance(value, str) and value.lower().endswith(".txt"):
+            value = _names_in(key, value, values.get("data.root"))
         section, _, name = key.rpartition(".")
         if value not in NULLS:
             (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -49,6 +57,27 @@ def load_config(file: str | Path | None = None, overrides: Iterable[str] = ()) -
         return Config.model_validate(nested)
     except ValidationError as error:
         raise BFDetError(f"bad setting: {describe(error)}") from None
+
+
+def _unknown(key: str, valid: Iterable[str]) -> str:
+    """A key that only lacks its section, or has the wrong one, is nearest to the key with the same last part."""
+    named = [each for each in valid if each.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, named, 1, 0) or difflib.get_close_matches(key, valid, 1)
+    return f"unknown setting {key}" + (f"; did you mean {nearest[0]}?" if nearest else ".")
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value))
+
+
+def _names_in(key: str, file: str, root: Any) -> list[str]:
+    from bfdet_ray.data.text import read_names
+
+    is_below_root = key.startswith("data.") and root and root not in NULLS
+    try:
+        return read_names(absolute(joined(str(root), file) if is_below_root else file))
+    except BFDetError as error:
+        raise BFDetError(f"{key}: {error}") from None
 
 
 def _file_values(chain: list[Path]) -> dict[str, Any]:
@@ -62,6 +91,8 @@ def _file_values(chain: list[Path]) -> dict[str, Any]:
     own = dict(given)
     inherited: dict[str, Any] = {}
     parents = own.pop("extends", [])
+    if not _is_flat(parents):
+        raise BFDetError(f"{file}: extends must be a file or a list of files")
     for parent in parents if isinstance(parents, list) else [parents]:
         inherited |= _file_values([*chain, file.parent / Path(str(parent)).expanduser()])
     return inherited | own
@@ -69,9 +100,13 @@ def _file_values(chain: list[Path]) -> dict[str, Any]:
 
 def _read(file: str | Path) -> bytes:
     try:
-        return Path(file).read_bytes()
+        with Path(file).open("rb") as opened:
+            content = opened.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise BFDetError(f"cannot read the settings file {file}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise BFDetError(f"the settings file {file} is over the limit of {MAX_FILE_BYTES // 10**6} MB")
+    return content
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -79,8 +114,7 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in mapping if keys.count(key) > 1]:
+        if repeated := [key for key, count in Counter(key.value for key, _ in node.value).items() if count > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is given twice")
         return mapping
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import io
+import posixpath
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import numpy as np
+import pyarrow as pa
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
+from bfdet_ray.data.headers import ends_as_jpeg, is_plain_png, plain_jpeg_size
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime import s3, storage
 
@@ -20,6 +22,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", *["AVIF"] * bool(feature
 # HEIC is listed though Pillow cannot read it, so that a phone's photos are named as skipped and not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"}
 MAX_PIXELS = 170_000_000
+MAX_BYTES = 1_000_000_000
 # No model here looks at more, so larger photos shrink as they are read.
 MAX_SIDE = 1280
 # Pillow reads a few bytes at a time, and on S3 each read is a request.
@@ -46,18 +49,24 @@ class Photo:
 
 def is_image_name(name: str) -> bool:
     """Hidden files and folders, such as macOS's `._photo.jpg`, are not photos."""
-    path = PurePosixPath(name)
-    return path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.parts)
+    return posixpath.splitext(name)[1].lower() in SUFFIXES and "/." not in f"/{name}"
 
 
 def upright_size(location: str) -> tuple[int, int]:
-    """(width, height) after EXIF rotation, from the header."""
-    with _opened(location, HEADER_BYTES) as image:
-        return _upright_size(image)
+    """(width, height) after EXIF rotation, from the header. Only a JPEG or PNG that ends oddly is decoded."""
+    with _reading(location) as file:
+        if (size := plain_jpeg_size(file)) and size[0] * size[1] <= MAX_PIXELS:
+            return size
+        with _opened(file, HEADER_BYTES) as image:
+            size = _upright_size(image, image.format == "PNG" and is_plain_png(file))
+            if image.format == "JPEG" and not ends_as_jpeg(file):
+                image.draft(None, (1, 1))
+                image.load()
+            return size
 
 
 def load_photo(location: str) -> Photo:
-    with _opened(location, PHOTO_BYTES) as image:
+    with _reading(location) as file, _opened(file, PHOTO_BYTES) as image:
         size = _upright_size(image)
         image.draft(None, _shrunk(image.size))
         return Photo(as_photo(image).image, size)
@@ -74,16 +83,22 @@ def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(location: str, read_ahead: int) -> Iterator[Image.Image]:
+def _opened(file: pa.NativeFile, read_ahead: int) -> Iterator[Image.Image]:
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
+    file.seek(0)
+    with io.BufferedReader(file, read_ahead) as reader, Image.open(reader, formats=FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _reading(location: str) -> Iterator[pa.NativeFile]:
     try:
-        with (
-            io.BufferedReader(storage.open_read(location), read_ahead) as file,
-            Image.open(file, formats=FORMATS) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with storage.open_read(location) as file:
+            if file.size() > MAX_BYTES:
+                raise ValueError(f"over the limit of {MAX_BYTES // 10**6:,} MB")
+            yield file
     except Image.DecompressionBombError:
         raise UnreadableImage(f"{location}: over the limit of {MAX_PIXELS:,} pixels") from None
     except FileNotFoundError:
@@ -96,11 +111,12 @@ def _opened(location: str, read_ahead: int) -> Iterator[Image.Image]:
         raise UnreadableImage(f"{location}: {one_line(error)}") from None
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # Pillow turns a TIFF itself, and decodes a whole PNG to look for EXIF data after the pixels.
-    if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-        return image.height, image.width
-    return image.size
+def _upright_size(image: Image.Image, plain_png: bool = False) -> tuple[int, int]:
+    if image.format == "TIFF":  # Pillow turns it itself.
+        return image.size
+    # PNG's own getexif decodes the whole image, to look for EXIF data after the pixels.
+    exif = Image.Image.getexif(image) if plain_png else image.getexif()
+    return (image.height, image.width) if exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else image.size
 
 
 def _rgb(image: Image.Image) -> Image.Image:

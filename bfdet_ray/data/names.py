@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 MAX_NAME_LENGTH = 200
+MAX_NAMES = 25_000
 
 # The known set for a folder without annotations: things that place a photo in a scene.
 EVERYDAY_NAMES = (
@@ -22,7 +23,7 @@ BACKGROUND_WORDS = ("background", "wall", "floor", "ceiling", "ground", "sky", "
 
 def clean(name: str) -> str:
     """The name without invisible or doubled characters, in the user's own letter case."""
-    visible = "".join(letter for letter in name if letter not in "\ufeff\u200b")
+    visible = name.replace("\ufeff", "").replace("\u200b", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
@@ -43,6 +44,8 @@ def split_names(names: Any) -> Any:
             raise ValueError(f"the name '{name[:30]}...' is over {MAX_NAME_LENGTH} characters")
         if name_key(name):
             distinct.setdefault(name_key(name), clean(name))
+        if len(distinct) > MAX_NAMES:
+            raise ValueError(f"there are more than the limit of {MAX_NAMES:,} names")
     return list(distinct.values())
 
 

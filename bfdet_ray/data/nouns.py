@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from bfdet_ray.data.names import MAX_NAME_LENGTH, name_key, singular, split_names
+from bfdet_ray.data.text import read_text
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 
@@ -53,9 +54,7 @@ def read_nouns(location: str) -> list[str]:
     if storage.is_folder(location) or not storage.exists(location):
         raise BFDetError(f"the noun file {location} does not exist, or is a folder")
     try:
-        nouns: list[str] = split_names(storage.read_bytes(location).decode("utf-8-sig").splitlines())
-    except UnicodeDecodeError:
-        raise BFDetError(f"{location} is not UTF-8 text: save it as UTF-8") from None
+        nouns: list[str] = split_names(read_text(location).splitlines())
     except ValueError as error:
         raise BFDetError(f"{location} must hold one noun on each line, but {error}") from None
     if not nouns:

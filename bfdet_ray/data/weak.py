@@ -9,9 +9,12 @@ from typing import Literal
 import pyarrow as pa
 
 from bfdet_ray.data.coco import parse_captions, parse_image_labels
-from bfdet_ray.data.index import PHOTO_COLUMNS, Source, readable_photos, write_shards
+from bfdet_ray.data.index import PHOTO_COLUMNS, report_skipped, write_shards
 from bfdet_ray.data.names import clean, name_key, split_names
 from bfdet_ray.data.nouns import NounFinder, derive_nouns, read_nouns
+from bfdet_ray.data.photos import each_photo, readable_photos
+from bfdet_ray.data.problems import Findings
+from bfdet_ray.data.source import Source
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.storage import Row
@@ -40,12 +43,14 @@ def build_weak_index(
         if nouns:
             raise BFDetError(f"no caption in {location} has a noun of {nouns}, which must hold one on each line")
         raise BFDetError(f"no English nouns were found in {location}: list the nouns in data.caption_nouns")
-    photos, skipped = readable_photos(source, [image for image in images if image["id"] in texts], max_unreadable)
-    used = {name for image, _ in photos for name in texts[image["id"]]["labels"]}
+    findings, wanted = Findings(), [image for image in images if image["id"] in texts]
+    photos = readable_photos(source, wanted, findings)
+    report_skipped(findings.skipped, len(wanted), max_unreadable)
+    used = {name for image in photos["image_id"].to_pylist() for name in texts[image]["labels"]}
     return {
         "images": source.images,
-        "shard_sizes": write_shards((photo | texts[image["id"]] for image, photo in photos), SCHEMA, folder),
-        "skipped": skipped,
+        "shard_sizes": write_shards((photo | texts[photo["image_id"]] for photo in each_photo(photos)), SCHEMA, folder),
+        "skipped": findings.skipped,
         "names": [name for name in vocabulary if name in used],
     }
 
@@ -55,8 +60,7 @@ def _captioned(dataset: Row, images: list[Row], nouns: str | None) -> tuple[dict
     ids = {image["id"] for image in images}
     captions = defaultdict(list)
     for annotation in dataset["annotations"]:
-        # Half an emoji, left by a tool that cuts text, is valid in JSON but not in Parquet.
-        if annotation["image_id"] in ids and (caption := clean(annotation["caption"].encode(errors="ignore").decode())):
+        if annotation["image_id"] in ids and (caption := clean(annotation["caption"])):
             captions[annotation["image_id"]].append(caption)
     vocabulary = read_nouns(nouns) if nouns else derive_nouns([text for texts in captions.values() for text in texts])
     finder = NounFinder(vocabulary)

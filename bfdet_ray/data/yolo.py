@@ -10,7 +10,7 @@ import yaml
 
 from bfdet_ray.data.coco import parse_coco
 from bfdet_ray.data.images import upright_size
-from bfdet_ray.data.index import Source
+from bfdet_ray.data.source import Source
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.storage import Row

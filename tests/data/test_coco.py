@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
-from bfdet_ray.data.coco import annotations_json, parse_coco, scored_annotation, write_coco
+from bfdet_ray.data.coco import parse_coco, read_coco, scored_annotation, write_coco
 from bfdet_ray.errors import BFDetError
 
 IMAGE = {"id": 7, "file_name": "été.jpg", "width": 40, "height": 30, "license": 2}
@@ -58,7 +58,7 @@ def test_a_repeated_name_without_boxes_is_allowed():
 
 
 JSON = st.recursive(
-    st.none() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["size", "segmentation", "image_id"]), inner),
     max_leaves=8,
 )
@@ -66,27 +66,33 @@ JSON = st.recursive(
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(segmentation=JSON, attributes=JSON)
-def test_packing_loses_nothing(segmentation, attributes):
+def test_fields_that_are_not_parsed_are_written_back_whole(segmentation, attributes):
     content = text(annotations=[BOX, {**BOX, "segmentation": segmentation, "attributes": attributes}]).encode()
-    packed, plain = (parse_coco(content, "boxes.json", packed)["annotations"] for packed in (True, False))
-    assert json.loads(annotations_json(packed)) == json.loads(json.dumps(plain))
+    plain = parse_coco(content, "boxes.json")["annotations"]
+    assert json.loads(read_coco(content, "boxes.json").to_json([0, 1])) == json.loads(json.dumps(plain))
+    assert (plain[1]["segmentation"], plain[1]["attributes"]) == (segmentation, attributes)
+
+
+def test_pythons_nan_outside_a_box_is_no_value():
+    assert parse(annotations=[{**BOX, "area": float("nan")}]) == parse()
 
 
 BAD_FILES = [
     (b"", "not valid JSON"),
     (text()[:-20], "not valid JSON"),
-    (text().encode("cp1252"), "not valid JSON.*utf-8"),
-    (b"[" * 100_000, "not valid JSON"),
+    (text().encode("cp1252"), "line 1, is not UTF-8"),
+    (b'{"info": ' + b"[" * 100_000, "not valid JSON"),
     (json.dumps([BOX]), "not a COCO dataset file"),
-    (b"{}", "images: Field required"),
-    (text(annotations=[{**BOX, "bbox": [1, 2, 3]}]), r"annotations\.0\.bbox"),
-    (text(annotations=[{**BOX, "bbox": [1, 2, 3, float("nan")]}]), r"annotations\.0\.bbox\.3.*finite"),
-    (text(annotations=[{**BOX, "bbox": None}] * 9), "and 4 more"),
-    (text(images=[{**IMAGE, "id": 2**63}]), r"images\.0\.id"),
+    (b"{}", "missing required field images"),
+    (text(annotations=[{**BOX, "bbox": [1, 2, 3]}]), r"annotations\[0\]\.bbox"),
+    (text(annotations=[{**BOX, "bbox": [1, 2, 3, float("nan")]}]), r"annotations\[0\]\.bbox\[3\]"),
+    (text(annotations=[{**BOX, "bbox": [1, 2, 3, "nan"]}]), r"bbox\[3\]: Expected float"),
+    (text(annotations=[{**BOX, "bbox": None}] * 9), "and 6 more"),
+    (text(images=[{**IMAGE, "id": 2**63}]), r"images\[0\]\.id"),
     (text(images=[IMAGE, {**IMAGE, "file_name": "b.jpg"}]), "image id 7 is used more than once"),
     (text(images=[IMAGE, {**IMAGE, "id": 8}]), "file name 'été.jpg' is used more than once"),
     (text(images=[{"id": 7, "coco_url": ""}]), "image 7 has neither a file_name nor a coco_url"),
-    (text(images=[{**IMAGE, "neg_category_ids": ["cat"]}]), r"images\.0\.neg_category_ids"),
+    (text(images=[{**IMAGE, "neg_category_ids": ["cat"]}]), r"images\[0\]\.neg_category_ids"),
     (text(categories=[CATEGORY, {"id": 3, "name": "pie"}]), "category id 3 is used more than once"),
     (text(categories=[{"id": 3, "name": " "}]), "category 3 has boxes but no name"),
     (text(annotations=[{**BOX, "id": 1}] * 2), "annotation id 1 is used more than once"),

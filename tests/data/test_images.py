@@ -1,5 +1,7 @@
 import io
 import random
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -155,3 +157,35 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(saved, format, monk
 def test_image_names():
     assert all(map(is_image_name, ["a.jpg", "trip/IMG.JPEG", "a.b.png", "phone.HEIC"]))
     assert not any(map(is_image_name, ["._a.jpg", ".thumbnails/a.jpg", "a.json", "jpg", "Thumbs.db"]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_short_cut_gives_pillows_size_and_notices_a_cut_file(saved, seed):
+    draw = random.Random(seed)
+    size, mode = (draw.randint(30, 300), draw.randint(30, 300)), draw.choice(["L", "RGB", "CMYK"])
+    options = {"progressive": draw.random() < 0.5, "icc_profile": draw.randbytes(draw.choice([0, 500, 40_000]))}
+    content = encoded(Image.effect_noise(size, 50).convert(mode), "JPEG", **options)
+    assert upright_size(saved(content)) == upright_size(saved(content + b"a film follows" * 9)) == size
+    with pytest.raises(UnreadableImage, match=r"(?i)truncated"):
+        upright_size(saved(content[:-200]))
+
+
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def test_a_png_is_decoded_only_if_it_is_cut_or_turned_after_its_pixels(saved, monkeypatch):
+    content, exif = encoded(Image.fromarray(UPRIGHT), "PNG"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    location = saved(content[:-12] + png_chunk(b"eXIf", exif.tobytes()[6:]) + content[-12:])
+    assert upright_size(location) == load_photo(location).size == (32, 48)
+    with pytest.raises(UnreadableImage):
+        upright_size(saved(content[:-40]))
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", None)
+    assert upright_size(saved(content)) == (48, 32)
+
+
+def test_a_file_has_a_largest_size(saved, monkeypatch):
+    monkeypatch.setattr(images, "MAX_BYTES", 100)
+    with pytest.raises(UnreadableImage, match=r"over the limit of .* MB"):
+        upright_size(saved(encoded(Image.fromarray(UPRIGHT), "JPEG")))

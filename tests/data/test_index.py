@@ -182,17 +182,36 @@ def test_only_listed_images_are_used_however_their_paths_are_spelt(photos):
     assert [row["file_name"] for row in rows] == ["trip/a.png", "b.png", "e\u0301.png", "\u00fc.png"]
 
 
-def test_unreadable_images_are_named_and_skipped(photos, capsys):
+@pytest.mark.parametrize(
+    ("files", "listed", "found"),
+    [
+        (["a.png"], ["images\\a.png"], ["a.png"]),
+        (["x/a.png", "y/a.png"], ["C:\\data\\y\\a.png", "/home/me/x/a.png"], ["y/a.png", "x/a.png"]),
+        (["default/Ünï 写真.PNG"], [" ünï 写真.png "], ["default/Ünï 写真.PNG"]),
+        (["a.png", "A.png"], ["./A.png", "./a.png"], ["A.png", "a.png"]),
+        (["x/a.png", "y/a.png"], ["a.png"], []),
+        (["x/a.png"], ["y/a.png"], []),
+        (["a.png"], ["x/a.png", "y/a.png"], []),
+        (["a.png"], ["x/a.png", "a.png"], ["a.png"]),
+    ],
+)
+def test_a_path_from_another_folder_is_followed_only_to_a_photo_of_its_own(photos, files, listed, found):
+    add(photos, "first.png", *files)
+    summary, [_, *rows] = index(scan(photos, [{"file_name": name} for name in ("first.png", *listed)]), 1)
+    assert [row["file_name"] for row in rows] == found and len(summary["skipped"]) == len(listed) - len(found)
+    assert {json.loads(row["image_json"])["file_name"] for row in rows} <= set(listed)
+
+
+def test_unreadable_images_are_named_and_skipped(photos):
     add(photos, "good.png", "turned.png", "../outside.png")
     (photos / "empty.png").touch()
     images = [{"file_name": name} for name in ("empty.png", "gone.png", "../outside.png", "good.png")]
     source = scan(photos, [*images, {"file_name": "turned.png", "width": 30, "height": 40}])
     summary, rows = index(source, max_unreadable=0.8)
     assert [(row["file_name"], row["position"]) for row in rows] == [("good.png", 0)]
-    reasons = ["empty.png: not a JPEG", "gone.png: no such", "outside.png: no such", "40x30 when upright"]
+    reasons = ["gone.png: no such", "outside.png: no such", "empty.png: not a JPEG", "40x30 when upright"]
     assert all(reason in line for reason, line in zip(reasons, summary["skipped"], strict=True))
-    assert capsys.readouterr().err.splitlines() == [f"skipped {line}" for line in summary["skipped"]]
-    with pytest.raises(BFDetError, match=r"4 of 5 images cannot be read.*empty\.png"):
+    with pytest.raises(BFDetError, match=r"4 of 5 images cannot be read.*gone\.png"):
         index(source, max_unreadable=0.7)
 
 
@@ -217,7 +236,7 @@ def test_wrong_inputs_are_named(photos):
         (f"{photos}/gone", None, "gone does not exist"),
         (f"{photos}/a.png", None, "is a file, not a folder"),
         (str(photos), f"{photos}/gone.json", "gone.json does not exist"),
-        (str(photos), str(photos), "is a folder"),
+        (str(photos), str(photos), "holds no YOLO"),
     ]:
         with pytest.raises(BFDetError, match=problem):
             Source.scan(images, annotations)

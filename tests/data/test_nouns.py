@@ -53,7 +53,7 @@ def test_a_noun_file_as_notepad_saves_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [(None, "does not exist"), (b"\n", "no nouns"), ("cat".encode("utf-16"), "not UTF-8"), (b"a" * 999, "each line")],
+    [(None, "does not exist"), (b"\n", "no nouns"), (b"caf\xe9", "not UTF-8"), (b"a" * 999, "each line")],
 )
 def test_a_bad_noun_file_is_named(tmp_path, content, problem):
     if content:

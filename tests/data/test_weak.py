@@ -62,12 +62,12 @@ def test_image_labels_are_indexed_by_name(index):
 @pytest.mark.parametrize(
     ("kind", "given", "problem"),
     [
-        ("captions", {"annotations": [{"image_id": 0, "bbox": [1, 1, 2, 2]}]}, "not a COCO captions file.*caption"),
+        ("captions", {"annotations": [{"image_id": 0, "bbox": [1, 1, 2, 2]}]}, r"annotations\[0\]: .*field caption"),
         ("captions", {"annotations": captions((9, "a cat"))}, "image_id 9, which the file does not list"),
         ("captions", {"annotations": captions((3, "a cat"))}, "no captions for any photo outside the validation"),
         ("captions", {"annotations": captions((0, "eine Katze"))}, "data.caption_nouns"),
         ("captions", {"annotations": captions((0, "a cat")), "nouns": "cat,dog"}, r"no caption .* noun of .*nouns"),
-        ("image_labels", {"annotations": captions((0, "a cat"))}, "not a COCO image labels file: categories"),
+        ("image_labels", {"images": labelled([7])}, "category_id 7, which the file does not"),
         ("image_labels", {"categories": CATEGORIES}, "none of its images has pos_category_ids"),
         ("image_labels", {"categories": CATEGORIES, "images": labelled([7])}, "category_id 7, which the file does not"),
     ],

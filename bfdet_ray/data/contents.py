@@ -77,6 +77,7 @@ class Contents:
         dataset, classes = self.dataset, self.classes
         # A class that is listed but has no box is not known: nothing would teach it.
         counts = {name: len(self.rows_by_class[n]) for n, name in classes.names.items() if n in self.rows_by_class}
+        objects = np.flatnonzero(self.is_box & ~self.is_crowd & classes.kept)
         whole, rest = divmod(len(self.photos), SHARD_SIZE)
         return {
             "images": images,
@@ -86,7 +87,7 @@ class Contents:
             "image_counts": counts,
             "held_out": classes.held_out,
             "lvis": is_lvis(dataset),
-            "segmented": any(map(self.segmentation, np.flatnonzero(self.is_box & ~self.is_crowd & classes.kept))),
+            "segmented": any(self.segmentation(int(number)) for number in objects),
             "categories": classes.categories,
             "listed": sorted({name_key(category["name"]) for category in dataset.categories}),
             "licenses": dataset.licenses,

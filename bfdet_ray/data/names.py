@@ -23,7 +23,7 @@ BACKGROUND_WORDS = ("background", "wall", "floor", "ceiling", "ground", "sky", "
 
 def clean(name: str) -> str:
     """The name without invisible or doubled characters, in the user's own letter case."""
-    visible = name.replace("\ufeff", "").replace("\u200b", "")
+    visible = name.replace("\ufeff", "").replace("\u200b", "").replace("\0", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 

@@ -20,7 +20,8 @@ THREADS, PER_TASK = 16, 64
 SCHEMA = pa.schema(
     {"image_id": pa.int64(), "file_name": pa.string(), "stamp": pa.string(), "width": pa.int32(), "height": pa.int32()}
 )
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def readable_photos(source: Source, images: Sequence[Row], findings: Findings) -> pa.Table:

@@ -26,7 +26,10 @@ def read_voc(source: Source, labels: LabelFolder) -> Dataset:
         Converter(str(source.annotations), labels),
         {file: name for name, file in pairing.file_of.items()},
     )
-    errors, orphans, names = converter.findings.errors, [], {}
+    errors = converter.findings.errors
+    orphans: list[str] = []
+    # By key, the order in which a class was met, and its first spelling.
+    names: dict[str, tuple[int, str]] = {}
     pairing.report_shared(converter.findings)
     as_yolo = Pairing(source.images, source.stamps, labels.folder, labels.of_kind(".txt")).file_of
     if mixed := [file for photo, file in as_yolo.items() if photo not in pairing.file_of]:

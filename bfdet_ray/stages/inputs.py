@@ -132,7 +132,8 @@ class InputStages:
         data = self.config.data
         selection = Selection(data.novel, data.hold_out_rare, data.ignored, data.skip_empty)
         splits = data.annotations and data.val_share and not (data.val_annotations or self._source.has_validation_part)
-        return self._check("check", self._source, selection, *([data.val_share, self.config.seed] if splits else []))
+        share, seed = (data.val_share, self.config.seed) if splits else (0, 0)
+        return self._check("check", self._source, selection, share, seed)
 
     def _check_val(self) -> Checked | None:
         data = self.config.data

@@ -48,7 +48,8 @@ class Model:
         """`detect` for each image. They are read, and on a GPU run, a batch at a time."""
         if isinstance(images, str | PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
             raise BFDetError("detect_many takes a list of images; use detect for one")
-        question, photos, found = Question.checked(classes, min_score, self.classes), map(_photo, images), []
+        question, photos = Question.checked(classes, min_score, self.classes), map(_photo, images)
+        found: list[list[Detection]] = []
         while batch := list(islice(photos, self.batch_size)):
             found += self.answer(batch, [question] * len(batch))
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
@@ -59,10 +59,12 @@ def predict_each(
     file, drawings = (absolute(str(place)) if place else None for place in (output, draw))
     _check_targets(file, drawings, files)
 
+    work: str | None = None
+    read: Callable[[], Iterator[Found]]
     with ExitStack() as cleanup:
         if len(files) <= MOST_WITHOUT_RAY:
-            work, (found, skipped) = None, _here(Finder(weights.source, question, drawings), files)
-            read = partial(iter, found)
+            found, skipped = _here(Finder(weights.source, question, drawings), files)
+            read = found.__iter__
         else:
             if not file and is_shared(address):
                 raise BFDetError(f"{len(files)} photos on a cluster need an output, in a folder that every node sees")
@@ -79,7 +81,8 @@ def predict_each(
 
 def _here(finder: Finder, files: Sequence[ImageFile]) -> tuple[list[Found], list[str]]:
     """What is found in this process, and a line for each photo that cannot be read."""
-    found, skipped, size = [], [], finder.model.batch_size
+    found: list[Found] = []
+    skipped, size = [], finder.model.batch_size
     with console.progress("predict", len(files), "photo") as bar:
         for start in range(0, len(files), size):
             part, photos = files[start : start + size], {}

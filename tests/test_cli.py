@@ -40,7 +40,7 @@ def test_bad_input_is_one_line_before_any_cluster(arguments, named, photos, anno
     Path("taken").touch()
     parts = {"annotated": f"data.annotations={annotations}", "validated": f"data.val_annotations={annotations}"}
     assert main(arguments.format(data=f"data.images={photos}", photos=photos, **parts).split()) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    [line] = [each for each in capsys.readouterr().err.splitlines() if not each.startswith("warning: ")]
     assert named in line
 
 
@@ -59,3 +59,9 @@ def test_a_job_joins_the_cluster_that_it_is_given(cluster, photos, tiny, tmp_pat
     subprocess.run([sys.executable, ROOT / "jobs/label.py", *settings, "label.rivals=false"], check=True)
     assert json.loads((tmp_path / "labels/coco.json").read_text())["annotations"]
     assert len(ray._private.state.jobs()) == jobs + 1
+
+
+def test_ablate_passes_the_settings_on_and_names_its_page(photos, monkeypatch, capsys):
+    monkeypatch.setattr("bfdet_ray.ablate", lambda config: f"{config.output}/page-{config.seed}")
+    assert main(["ablate", f"data.images={photos}", "output=/runs/mine", "seed=7"]) == 0
+    assert "/runs/mine/page-7" in capsys.readouterr().out

@@ -30,8 +30,10 @@ from bfdet_ray.shipping.questions import Detection, Question
 
 MAX_BODY_BYTES = 25 * 2**20
 # Of all the requests that run or wait.
-MAX_HELD_BYTES = 256 * 2**20
-MAX_PIXELS = 52_000_000
+MAX_HELD_BYTES = 100 * 2**20
+# A JPEG shrinks as it is decoded. Other formats are held whole, in up to five copies.
+MAX_PIXELS, MAX_JPEG_PIXELS = 25_000_000, 52_000_000
+PIXEL_LIMIT = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
 MAX_NAMES = 256
 UPLOAD_SECONDS = 60
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
@@ -69,7 +71,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
         400: "The image is damaged.",
         401: "The key is missing or wrong.",
         408: f"The body took over {UPLOAD_SECONDS} seconds to arrive.",
-        413: f"Over {MAX_BODY_BYTES:,} bytes, or {MAX_PIXELS:,} pixels.",
+        413: f"Over {MAX_BODY_BYTES:,} bytes, or over {PIXEL_LIMIT}.",
         415: "The body is not an image file.",
         422: "A bad option.",
         429: "The queue is full.",
@@ -107,7 +109,8 @@ def build_api(
 
     @api.get("/model")
     async def describe_model() -> Description:
-        limits = {"body_bytes": MAX_BODY_BYTES, "pixels": MAX_PIXELS, "classes": MAX_NAMES, "requests": max_requests}
+        limits = {"body_bytes": MAX_BODY_BYTES, "pixels": MAX_PIXELS, "jpeg_pixels": MAX_JPEG_PIXELS}
+        limits |= {"classes": MAX_NAMES, "requests": max_requests}
         return Description(kind=card["kind"], classes=trained, limits=limits)
 
     return api
@@ -161,10 +164,10 @@ def _check_header(body: bytes) -> None:
     """Nothing is decoded, so a pixel bomb costs no memory and waits in no queue."""
     try:
         with Image.open(io.BytesIO(body), formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > (MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS):
                 raise Image.DecompressionBombError
     except Image.DecompressionBombError:
-        raise HTTPException(413, f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
+        raise HTTPException(413, f"the image is over the limit of {PIXEL_LIMIT}") from None
     except Exception:  # A damaged header makes Pillow raise anything.
         advice = "send the file's own bytes, as `curl --data-binary @photo.jpg` does, and not a form, JSON or a URL"
         raise HTTPException(415, f"the body is not an image ({', '.join(FORMATS)}): {advice}") from None

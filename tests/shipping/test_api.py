@@ -73,14 +73,20 @@ def test_each_request_has_its_own_names(query, names):
         ("", b"", 415, "not an image"),
         ("", __file__.encode(), 415, "own bytes"),
         ("", b'{"url": "photo.jpg"}', 415, "own bytes"),
-        ("", png(8000, 7000), 413, "52,000,000 pixels"),
-        ("", png(100_000, 100_000), 413, "52,000,000 pixels"),
+        ("", png(6000, 5000), 413, "25,000,000 pixels"),
+        ("", png(100_000, 100_000), 413, "25,000,000 pixels"),
     ],
     ids=range(12),
 )
 def test_a_bad_request_is_refused_with_its_cause(query, body, status, named):
     reply = ask(f"/detect?{query}", content=body)
     assert reply.status_code == status and named in reply.json()["detail"]
+
+
+@pytest.mark.parametrize(("size", "status"), [((8160, 6144), 200), ((9000, 6000), 413)])
+def test_a_phones_largest_jpeg_is_within_the_limit(size, status):
+    Image.new("L", size).save(file := io.BytesIO(), "JPEG")
+    assert ask("/detect", content=file.getvalue()).status_code == status
 
 
 @pytest.mark.parametrize(("headers", "read"), [({"content-length": str(2**40)}, 0), ({}, 26)])

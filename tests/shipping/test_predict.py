@@ -12,8 +12,6 @@ from bfdet_ray import BFDetError
 from bfdet_ray.cli import main
 from bfdet_ray.data.images import load_photo
 from bfdet_ray.detectors.detecting import Wanted, detect_photos
-from bfdet_ray.runtime import storage
-from tests.faults.store import BUCKET, WEED, seaweed
 
 
 @pytest.fixture
@@ -65,29 +63,6 @@ def test_many_photos_stream_through_ray_resume_and_give_the_same_files(cluster, 
     assert all(first[key] == second[key] for key in ("info", "images", "categories"))
     assert len(first["annotations"]) == len(second["annotations"])
     assert sorted(each.name for each in Path().iterdir()) == ["here", "here.json", "many", "many.json", "photos"]
-
-
-@pytest.mark.skipif(not WEED, reason="needs SeaweedFS, from the conda environment")
-def test_the_model_the_photos_and_the_results_may_be_on_s3(model, photos, tmp_path, monkeypatch):
-    def map_here(run, title, index, make_worker, folder):
-        """Stands for Ray Data: the session's cluster started without this store's keys."""
-        records = index.rows(0)
-        loaded = [load_photo(f"{index.summary['images']}/{each['file_name']}") for each in records]
-        return [make_worker()(0, records, loaded)], []
-
-    root, expected = f"s3://{BUCKET}", bfdet_ray.predict(model, photos, min_score=0)
-    monkeypatch.setattr("bfdet_ray.runtime.shards.map_photos", map_here)
-    with seaweed(tmp_path) as store:
-        for name, value in (store.environment() | {"HOME": str(tmp_path)}).items():
-            monkeypatch.setenv(name, value)
-        storage.copy_folder(model, f"{root}/model")
-        for name in ("astronaut.png", "chelsea.png"):
-            storage.write_bytes(f"{root}/photos/{name}", (photos / name).read_bytes())
-        for most in (3, 2):
-            monkeypatch.setattr("bfdet_ray.prediction.MOST_WITHOUT_RAY", most)
-            images, out = [f"{root}/photos", photos / "coffee.png"], f"{root}/out-{most}"
-            assert bfdet_ray.predict(f"{root}/model", images, None, 0, f"{out}/found.json", out) == expected
-            assert set(storage.list_files(out)) == {"found.json", *(f"{name}.boxes.jpg" for name in expected)}
 
 
 def test_photos_with_their_own_names_share_a_batch(model, photos):

@@ -38,7 +38,7 @@ def check(config: Config) -> Result:
 def base(config: Config) -> Result:
     """Make the base detector ready. A pretrained one is downloaded, and any other is trained on the known classes."""
     with _stages(config) as stages:
-        return _result(stages, model=stages.weights.source if config.detector.on_detectron else stages.weights.folder)
+        return _result(stages, model=stages.weights.source if config.detector.is_strict else stages.weights.folder)
 
 
 def label(config: Config) -> Result:
@@ -77,7 +77,7 @@ def _stages(config: Config, save_config: bool = True, trains: bool = False) -> I
     with Run(config) as current:
         stages = Stages(current)
         stages.check()
-        check_resumable(config, base_only=not trains)
+        check_resumable(config, base_only=not (trains or config.label.rounds))
         if save_config:
             current.save_config()
         yield stages

@@ -65,7 +65,7 @@ class DetectorConfig(Section):
     channels: Annotated[int, Field(ge=32, multiple_of=32)] = 256
     """The width of the pyramid and the heads; 128 for `frozen_clip`."""
     rois: Annotated[int, Field(ge=8)] = 512
-    """Regions sampled from a training image; 40 for `frozen_clip`. On detectron2, the numbers of proposals follow it."""
+    """Regions sampled from a training image; 40 for `frozen_clip`. Detectron2's numbers of proposals follow it."""
     merge: bool = True
     """Whether `evaluate` merges `frozen_clip`'s scores with frozen CLIP's, as `predict` does. False scores the trained
     head alone."""

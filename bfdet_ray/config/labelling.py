@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -14,13 +14,33 @@ CPU_LLM, GPU_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-8B"
 Engine = Literal["transformers", "vllm"]
 
 
+class Effort(NamedTuple):
+    """What a preset spends."""
+
+    hurried: bool  # Whether the backbone cuts corners, if it can.
+    mirror: bool
+    crops: int
+    crop_sizes: tuple[float, ...]  # Beside the box.
+    second_round: bool
+
+
+PRESETS = {
+    "fast": Effort(True, False, 0, (), False),
+    "balanced": Effort(False, False, 5, (1.2,), False),
+    "best": Effort(False, True, 12, (1.0, 1.5), True),
+}
+
+
 def is_qwen3(model: str) -> bool:
     return "qwen3" in model.lower()
 
 
 class VlmConfig(Section):
     model: ModelSource = CLIP_VIT
-    """An open_clip model: a Hugging Face name or a folder."""
+    """The open_clip model that looks at regions and crops: a Hugging Face name or a folder."""
+    dense: ModelSource = CLIP_RESNET
+    """The ResNet CLIP that gives every box a vector in one pass, with `label.matcher=clip`. `frozen_clip` uses its
+    own."""
 
 
 class LlmConfig(Section):
@@ -53,16 +73,23 @@ class LabelConfig(Section):
     """Names to look for (guided mode). Unset means discover them."""
     discover: bool | None = None
     """Whether the LLM is asked for names; if unset, only when there is no `label.vocabulary`."""
+    preset: Literal["fast", "balanced", "best"] = "balanced"
+    """Time against label quality."""
+    crops: Annotated[int, Field(ge=0)] | None = None
+    """The most boxes in a photo that `vlm.model` looks at, with `label.matcher=clip`. By preset: 0, 5 or 12."""
+    second_round: bool | None = None
+    """Whether confident new labels become context for more prompts. If unset, only with `best`."""
+    rounds: Annotated[int, Field(ge=0, le=10)] = 0
+    """Self-training: how often a detector is trained on the labels and then labels the photos again."""
     scenes: Names = []
     """Scenes to consider besides the LLM's, for specialist photographs."""
     pool: Literal["dataset", "region"] = "dataset"
     """Where a box's candidate names come from: all the photos, or only the regions that hold it (the paper)."""
     matcher: Literal["detector", "clip"] = "detector"
-    """Whose vectors match boxes to names: the detector's own, or CLIP's of each crop (the paper, and the default
-    on detectron2)."""
-    min_score: Share = Field(default_factory=lambda given: 0.17 if given.get("vocabulary") else DEFAULT_MIN_SCORE)
-    """The cut for the labels written out and trained on: 0.2, 0.17 for given names, or 0.5 on detectron2. 0 writes
-    every candidate."""
+    """Whose vectors match boxes to names: the detector's own, or CLIP's (the paper, and the strict track's default)."""
+    min_score: Share | None = None
+    """The cut for the labels written out and trained on. 0 writes every candidate. If unset, it is calibrated on the
+    annotated classes."""
     review: Location | None = None
     """A reviewer's decisions, as the report saves them. Applying them runs no model."""
     gamma: Annotated[float, Field(ge=1)] = 2.0
@@ -87,6 +114,8 @@ class LabelConfig(Section):
     """Whether Eq. 8 and 9 subtract a neutral sentence's cosine; false is the literal reading."""
     rivals: bool = True
     """Whether known names and background words compete in Eq. 11; false is the literal reading."""
+    scene_choice: Literal["masked", "unmasked", "wrong", "none"] = "masked"
+    """For ablations: choose a region's scene without Eq. 7's mask, take its least likely one, or do without."""
     max_regions: Count = 3
     """Regions for each image: the whole image, then its largest known objects of distinct classes."""
     max_context: Count = 1
@@ -99,6 +128,18 @@ class LabelConfig(Section):
     """A discovered name needs a box with this score. If unset: from 0.27 for one photo to 0.35 for 320 or more."""
     merge_ratio: Positive = 0.7
     """A discovered name merges into a commoner one that earns this share of its score on its own boxes."""
+    part_share: Share = 0.9
+    """A discovered name is a part, and is dropped, if more than this share of its score is inside larger objects."""
+    scene_prior: Annotated[float, Field(ge=0)] = 1.0
+    """What is added to a name's logit in Eq. 11 where the photo's own scenes suggested it."""
+
+    @property
+    def effort(self) -> Effort:
+        """The preset, with the settings that overrule it."""
+        preset = PRESETS[self.preset]
+        if self.crops is not None:
+            preset = preset._replace(crops=self.crops, crop_sizes=preset.crop_sizes or PRESETS["balanced"].crop_sizes)
+        return preset if self.second_round is None else preset._replace(second_round=self.second_round)
 
     @property
     def discovers(self) -> bool:

@@ -16,14 +16,14 @@ from bfdet_ray.evaluation.choice import Evaluator
 DEFAULT_OUTPUT = "runs/latest"
 DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
     # A detector that has seen only the known classes cannot name the others.
-    "label": {"matcher": "clip", "min_score": 0.5},
+    "label": {"matcher": "clip"},
     "base": {"augment": "flip", "group_size": 2, "epochs": 12},
     "train": {"augment": "flip", "group_size": 2, "scope": "all"},
 }
 _FROZEN_CLIP = {"augment": "flip", "group_size": 2, "batch_size": 4, "weight_decay": 0.05}
 FROZEN_CLIP_DEFAULTS: dict[str, dict[str, Any]] = {
     "label": DETECTRON_DEFAULTS["label"],
-    "base": _FROZEN_CLIP | {"epochs": 6, "rate": 1.5e-3},
+    "base": _FROZEN_CLIP | {"epochs": 10, "rate": 2e-3},
     "train": _FROZEN_CLIP | {"epochs": 2, "rate": 5e-4},
 }
 HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "baron": ("captions",)}
@@ -67,8 +67,6 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _by_kind(cls, given: Any) -> Any:
-        if isinstance(given, dict) and _given(given.get("train")).get("labels"):  # Their maker has cut them already.
-            given = given | {"label": {"min_score": 0} | _given(given.get("label"))}
         if not isinstance(given, dict) or (kind := _given(given.get("detector")).get("kind", "owl")) == "owl":
             return given
         sections = FROZEN_CLIP_DEFAULTS if kind == "frozen_clip" else DETECTRON_DEFAULTS
@@ -95,6 +93,8 @@ class Config(Section):
             raise ValueError("base.* does not apply to kind owl")
         if not self.detector.on_detectron and any(each.image_size or each.compile for each in (self.base, self.train)):
             raise ValueError(f"a schedule's image_size and compile do not apply to kind {self.detector.kind}")
+        if self.train.labels and self.label.rounds:
+            raise ValueError("label.rounds makes its own labels, so it does not go with train.labels")
         if self.detector.kind == "frozen_clip" and self.train.scope == "all":
             raise ValueError("frozen_clip trains its heads alone; clip_c4 is the kind that trains CLIP's ResNet")
         return self
@@ -106,5 +106,7 @@ class Config(Section):
         weak = {"weak_data": kind} if getattr(self.data, kind) else {}
         if self.train.labels:
             return {"track": "pretrained", "mode": "imported", **weak}
+        if self.label.review:  # Even a rejection brings in what a person knows of the novel classes.
+            return {"track": "pretrained", "mode": "reviewed", **weak}
         track = "strict" if self.detector.is_strict else "pretrained"
         return {"track": track, "mode": "guided" if self.label.vocabulary else "discover", **weak}

@@ -79,12 +79,20 @@ def backbone_features(detector: Detector, inputs: Sequence[Input]) -> Features:
 
 
 def feature_batches(
-    detector: Detector, cache: FeatureCache | None, records: Sequence[Row], photos: Sequence[Photo], size: int | None
+    detector: Detector,
+    cache: FeatureCache | None,
+    records: Sequence[Row],
+    photos: Sequence[Photo],
+    size: int | None,
+    flipped: bool = False,
 ) -> Iterator[tuple[slice, Features]]:
-    """Features of unaugmented photos, a batch at a time. On a GPU, threads prepare the next while one runs."""
+    """Features of whole photos, a batch at a time. On a GPU, threads prepare the next while one runs.
+
+    `flipped` says that they are mirror images, which are cached apart.
+    """
 
     def fetch(record: Row, photo: Photo) -> Input:
-        return Input.fetch(cache, record, False, lambda: detector.preprocess(photo.image))
+        return Input.fetch(cache, record, flipped, lambda: detector.preprocess(photo.image))
 
     # One image already fills a CPU, and more would fall out of its cache.
     size = size or (detector.gpu_batch if detector.device.type == "cuda" else 1)

@@ -53,7 +53,9 @@ class Origin:
 
 def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
     detector = config.detector
-    clip = pin(str(detector.clip))
+    clip = (
+        pin_resnet("detector.clip", str(detector.clip)) if detector.kind == "frozen_clip" else pin(str(detector.clip))
+    )
     captioned = detector.host == "baron" and bool(config.data.captions)
     settings = detector.model_dump(include=set(SETTINGS))
     blueprint = Blueprint(**settings, clip_config=_clip_config(clip, config), captioned=captioned)
@@ -81,19 +83,33 @@ def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
     return Origin(blueprint, clip, weights, backbone, proposer, detector.trust_pickle, config.seed, config.precision)
 
 
-def _clip_config(clip: ModelFiles, config: Config) -> dict:
+def pin_resnet(key: str, source: str) -> ModelFiles:
+    if not _is_resnet(_open_clip_config(key, clip := pin(source))):
+        raise BFDetError(f"{key}={source} is not a ResNet CLIP, which a pass over the whole photo needs")
+    return clip
+
+
+def _is_resnet(settings: dict) -> bool:
+    return isinstance(settings["model_cfg"]["vision_cfg"].get("layers"), list)
+
+
+def _open_clip_config(key: str, clip: ModelFiles) -> dict:
     try:
         settings: dict = json.loads(Path(clip.folder, "open_clip_config.json").read_bytes())
-        text, vision = settings["model_cfg"]["text_cfg"], settings["model_cfg"]["vision_cfg"]
+        _ = settings["model_cfg"]["text_cfg"], settings["model_cfg"]["vision_cfg"]
     except (OSError, ValueError, KeyError):
-        raise BFDetError(f"detector.clip={clip.source} is not an open_clip model") from None
+        raise BFDetError(f"{key}={clip.source} is not an open_clip model") from None
+    return settings
+
+
+def _clip_config(clip: ModelFiles, config: Config) -> dict:
+    settings = _open_clip_config("detector.clip", clip)
+    text, vision = settings["model_cfg"]["text_cfg"], settings["model_cfg"]["vision_cfg"]
     if set(text) - {"context_length", "vocab_size", "width", "heads", "layers"}:
         raise BFDetError(f"detector.clip={clip.source} has another kind of text tower than OpenAI's CLIP")
-    is_resnet, detector = isinstance(vision.get("layers"), list), config.detector
+    is_resnet, detector = _is_resnet(settings), config.detector
     if detector.kind == "clip_c4" and not (is_resnet and vision.get("image_size") == 224):
         raise BFDetError(f"clip_c4 needs a 224-pixel ResNet CLIP, and detector.clip={clip.source} is not one")
-    if detector.kind == "frozen_clip" and not is_resnet:
-        raise BFDetError(f"frozen_clip needs a ResNet CLIP, and detector.clip={clip.source} is not one")
     if detector.host == "baron" and not config.data.captions and is_resnet:
         raise BFDetError(f"baron learns from a ViT's patches, and detector.clip={clip.source} is a ResNet")
     return settings

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -16,6 +16,9 @@ from torch import Tensor, nn
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
 from bfdet_ray.detectors.suppression import MAX_DETECTIONS, choose
+
+if TYPE_CHECKING:
+    from bfdet_ray.vlm.dense import DenseClip
 
 # The names of a detector's own losses on pseudo-labels.
 PSEUDO_LOSS, PSEUDO_OBJECTNESS = "pseudo_class", "pseudo_objectness"
@@ -75,6 +78,8 @@ class Detector(nn.Module, ABC):
     cacheable = False
     gpu_batch = 4
     has_masks = False
+    # The frozen CLIP that its `features` come from, if they do.
+    dense: DenseClip | None = None
     # Whether its scores are merged with frozen CLIP's, if it has any.
     merges = True
     # The shorter side of its input.
@@ -108,6 +113,10 @@ class Detector(nn.Module, ABC):
         keys = {name_key(name) for name in known}
         is_known = torch.tensor([name_key(name) in keys for name in names], device=self.device)
         return Vocabulary(self.embed_names(names), is_known)
+
+    def hurry(self) -> bool:
+        """From now on, trade a little of the backbone's accuracy for speed. Returns whether it can."""
+        return False
 
     def save(self, folder: str) -> None:
         """Everything that `load_detector` needs, to a local folder."""

@@ -27,9 +27,13 @@ def cut(labels: list[Row], min_score: float) -> list[Row]:
     return [label for label in labels if label["score"] >= min_score]
 
 
+def cut_in_force(config: Config, matches: Stage) -> float:
+    return matches.summary["cut"] if config.label.min_score is None else config.label.min_score
+
+
 def export_labels(config: Config, index: Stage, matches: Stage, known: list[str], location: str) -> Row:
     """Write the user's own images, classes and annotations, and after them the labels that pass the cut."""
-    shards, min_score = range(len(matches.summary["shard_sizes"])), config.label.min_score
+    shards, min_score = range(len(matches.summary["shard_sizes"])), cut_in_force(config, matches)
     counts: Counter[str] = Counter()
     candidates = 0
     for shard in shards:
@@ -67,7 +71,8 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
                     yield written | {"evidence": json.loads(json.dumps(label["evidence"]), parse_float=_short)}
 
     images = (json.loads(record["image_json"]) for shard in shards for record in index.rows(shard, ["image_json"]))
-    info = {"description": "Annotations with a score are model-labelled, by bfdet-ray.", **config.provenance}
+    info: Row = {"description": "Annotations with a score are model-labelled, by bfdet-ray.", **config.provenance}
+    info["min_score"] = min_score
     write_coco(
         location, {"info": info, "licenses": index.summary["licenses"], "categories": categories}, images, annotations()
     )
@@ -75,6 +80,7 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
     known_keys = {name_key(name) for name in known}
     return {
         "counts": ranked,
+        "min_score": min_score,
         "new_names": [name for name in ranked if name_key(name) not in known_keys],
         "gates": gates,
     }

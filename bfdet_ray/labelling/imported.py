@@ -44,7 +44,8 @@ def import_labels(location: str, index: Stage, known: list[str], ignored: list[s
         storage.write_rows(storage.shard_path(folder, shard), rows, LABELS)
     if not count:
         raise BFDetError(f"train.labels={location} has no box with a score, or of a new class, on these photos")
-    return {"gates": [], "shard_sizes": sizes}
+    # Their maker has cut them already.
+    return {"gates": [], "shard_sizes": sizes, "cut": 0.0}
 
 
 def _new(labels: list[Row], record: Row) -> list[Row]:

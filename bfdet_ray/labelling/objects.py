@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from functools import partial
 
@@ -32,7 +33,11 @@ def find_objects(
     """The summary holds, for each name that passed anywhere, its best suggestion and how often the LLM gave it."""
     label = run.config.label
     pairs = [(tuple(context), scene) for context, scene in scenes.summary["pairs"]]
-    pairs = pairs[: prompt_budget(label, sum(regions.summary["shard_sizes"]))]
+    budget = prompt_budget(label, sum(regions.summary["shard_sizes"]))
+    # A second round's contexts have a budget of their own, so that they displace none of the first's.
+    added = set(map(tuple, regions.summary.get("added", [])))
+    first, second = ([pair for pair in pairs if (pair[0] in added) == is_added] for is_added in (False, True))
+    pairs = first[:budget] + second[: budget and math.ceil(budget / 2)]
     chats = [object_chat(scene, context, label.n_fr, index.summary["held_out"]) for context, scene in pairs]
     answers = llm.ask("ask objects", chats, label.n_q, label.n_fr)
     candidates = dict(zip(pairs, map(list, answers), strict=True))
@@ -58,6 +63,7 @@ def find_objects(
         raise BFDetError(f"no labels: none of {len(mentions)} names passed the object gate, label.beta={label.beta}")
     return {
         "suggestions": pooled,
+        "prompts": len(pairs),
         "mentions": {name: mentions[name] for name in pooled},
         "gates": [{"gate": "object (beta)", "tried": tried, "passed": passed}],
     }

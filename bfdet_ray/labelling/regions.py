@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -12,15 +13,17 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from bfdet_ray.config import Config
 from bfdet_ray.data.images import Photo
 from bfdet_ray.detectors import load_detector
-from bfdet_ray.detectors.features import FeatureCache, feature_batches
+from bfdet_ray.detectors.features import FeatureCache
 from bfdet_ray.detectors.protocol import Proposals
 from bfdet_ray.detectors.suppression import NMS_IOU
+from bfdet_ray.labelling.crops import choose_crops
+from bfdet_ray.labelling.looking import Looker
+from bfdet_ray.labelling.models import Models
 from bfdet_ray.labelling.packing import as_boxes, pack, pack_proposals
 from bfdet_ray.labelling.tables import REGIONS
 from bfdet_ray.method.regions import confident, expand, inside, known_probabilities
 from bfdet_ray.method.scenes import background_mask
 from bfdet_ray.runtime import storage
-from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.shards import map_photos
 from bfdet_ray.runtime.storage import Row
@@ -30,15 +33,9 @@ MOST_MASKED = 5
 
 
 def find_regions(
-    run: Run,
-    index: Stage,
-    known: list[str],
-    weights: ModelFiles,
-    clip: ModelFiles | None,
-    cache: FeatureCache | None,
-    folder: str,
+    run: Run, index: Stage, known: list[str], models: Models, cache: FeatureCache | None, folder: str
 ) -> Row:
-    worker = partial(RegionWorker, run.config, known, weights, clip, cache, folder)
+    worker = partial(RegionWorker, run.config, known, models, cache, folder)
     summaries, skipped = map_photos(run, "regions", index, worker, folder)
     return {
         "shard_sizes": [summary["photos"] for summary in sorted(summaries, key=lambda summary: summary["shard"])],
@@ -49,39 +46,44 @@ def find_regions(
 
 class RegionWorker:
     def __init__(
-        self,
-        config: Config,
-        known: list[str],
-        weights: ModelFiles,
-        clip: ModelFiles | None,
-        cache: FeatureCache | None,
-        folder: str,
+        self, config: Config, known: list[str], models: Models, cache: FeatureCache | None, folder: str
     ) -> None:
-        self.config, self.known, self.cache, self.folder = config, known, cache, folder
-        self.detector = load_detector(config.detector.kind, weights.folder, config.precision)
+        self.label, self.known, self.folder = config.label, known, folder
+        self.detector = load_detector(config.detector.kind, models.detector.folder, config.precision)
         self.known_vectors = self.detector.embed_names(known).cpu()
-        if clip:
+        self.look = Looker(config, self.detector, models.dense, cache)
+        if models.clip:
             from bfdet_ray.vlm.clip import Clip  # Guided labelling needs no CLIP, nor its import.
 
-            self.clip = Clip(clip.folder, config.precision)
+            self.clip = Clip(models.clip.folder, config.precision)
 
     @torch.no_grad()
     def __call__(self, shard: int, records: list[Row], photos: list[Photo]) -> Row:
-        rows, crops = [], []
-        for part, features in feature_batches(
-            self.detector, self.cache, records, photos, self.config.detector.batch_size
-        ):
-            found = self.detector.propose(
-                features, [photo.size for photo in photos[part]], self.config.detector.proposals
-            )
-            for record, photo, proposals in zip(records[part], photos[part], found, strict=True):
-                row, region_crops = self._describe(record, photo, proposals.cpu())
-                rows.append(row)
-                crops += region_crops
+        rows = []
+        # Crops wait for the whole shard, to go through CLIP in full batches. Each group's vectors go into one field.
+        waiting: list[tuple[Row, str, list[Tensor], int]] = []
+        for record, photo, look in zip(records, photos, self.look(records, photos), strict=True):
+            proposals = look.proposals
+            chances = known_probabilities(proposals.logits(self.known_vectors), self.detector.background_logit)
+            row = pack_proposals(proposals) | {"image_id": record["image_id"], "mirrored": look.mirrored.tolist()}
+            row |= {"known_probabilities": chances.amax(1).tolist(), "regions": []}
+            if look.dense is not None:
+                row["dense_vectors"] = pack(look.dense)
+                row["crop_rows"], crops = self._box_crops(record, photo, proposals)
+                waiting += [(row, "crop_vectors", crops, len(self.label.effort.crop_sizes))] * bool(crops)
+            for region, masked, whole in (
+                self._regions(record, photo, proposals, chances) if self.label.discovers else ()
+            ):
+                row["regions"].append(region)
+                waiting += [(region, "masked", [masked], 1), (region, "whole", [whole], 1)]
+            rows.append(row)
+        if waiting:
+            vectors = self.clip.embed_crops([crop for *_, crops, _ in waiting for crop in crops])
+            for (owner, field, _, views), own in zip(
+                waiting, vectors.split([len(each[2]) for each in waiting]), strict=True
+            ):
+                owner[field] = pack(own.unflatten(0, (-1, views)).mean(1))
         regions = [region for row in rows for region in row["regions"]]
-        if regions:
-            for region, (masked, whole) in zip(regions, self.clip.embed_crops(crops).split(2), strict=True):
-                region.update(masked=pack(masked), whole=pack(whole))
         storage.write_rows(storage.shard_path(self.folder, shard), rows, REGIONS)
         return {
             "shard": shard,
@@ -89,35 +91,31 @@ class RegionWorker:
             "contexts": sorted({tuple(region["context"]) for region in regions}),
         }
 
-    def _describe(self, record: Row, photo: Photo, proposals: Proposals) -> tuple[Row, list[Tensor]]:
-        """The photo's row, and a masked and a whole crop for each of its regions."""
-        label = self.config.label
-        probabilities = known_probabilities(proposals.logits(self.known_vectors), self.detector.background_logit)
-        row = pack_proposals(proposals) | {
-            "image_id": record["image_id"],
-            "known_probabilities": probabilities.amax(1).tolist(),
-            "regions": [],
-        }
-        crops = []
-        if label.matcher == "clip" or label.discovers:
-            pixels, zoom = pil_to_tensor(photo.image), torch.tensor(photo.zoom)
-        if label.matcher == "clip":
-            row["crop_vectors"] = pack(
-                self.clip.embed_crops([self.clip.crop(pixels, b * zoom) for b in proposals.boxes])
-            )
-        if label.discovers:
-            context, names, low = self._split(record, proposals, probabilities)
-            for box, around in choose_regions(context, names, photo.size, label.gamma, label.max_regions):
-                row["regions"].append({"box": box.tolist(), "context": sorted(around[: label.max_context])})
-                # A box that is most of the region is its scene, and stays.
-                hidden = low[box_area(low) < box_area(box[None]) / 2]
-                visible = background_mask(photo.image.height, photo.image.width, hidden * zoom, context * zoom)
-                crops += [self.clip.crop(pixels, box * zoom, visible), self.clip.crop(pixels, box * zoom)]
-        return row, crops
+    def _box_crops(self, record: Row, photo: Photo, proposals: Proposals) -> tuple[list[int], list[Tensor]]:
+        """Which box's crops show each proposal, and those crops at each size."""
+        effort, pixels = self.label.effort, pil_to_tensor(photo.image)
+        chosen, rows = choose_crops(proposals.boxes, proposals.objectness, as_boxes(record["boxes"]), effort.crops)
+        boxes = (proposals.boxes[chosen] * torch.tensor(photo.zoom))[:, None]
+        return rows.tolist(), [
+            self.clip.crop(pixels, expand(box, size)[0]) for box in boxes for size in effort.crop_sizes
+        ]
+
+    def _regions(
+        self, record: Row, photo: Photo, proposals: Proposals, probabilities: Tensor
+    ) -> Iterator[tuple[Row, Tensor, Tensor]]:
+        """Each of the photo's regions, with its masked and its whole crop."""
+        label, pixels, zoom = self.label, pil_to_tensor(photo.image), torch.tensor(photo.zoom)
+        context, names, low = self._split(record, proposals, probabilities)
+        for box, around in choose_regions(context, names, photo.size, label.gamma, label.max_regions):
+            # A box that is most of the region is its scene, and stays.
+            hidden = low[box_area(low) < box_area(box[None]) / 2]
+            visible = background_mask(photo.image.height, photo.image.width, hidden * zoom, context * zoom)
+            region = {"box": box.tolist(), "context": sorted(around[: label.max_context])}
+            yield region, self.clip.crop(pixels, box * zoom, visible), self.clip.crop(pixels, box * zoom)
 
     def _split(self, record: Row, proposals: Proposals, probabilities: Tensor) -> tuple[Tensor, list[str], Tensor]:
         """Eq. 5: the context objects, annotated or detected, with their names; then the low-confidence boxes."""
-        is_context, classes = confident(probabilities, self.config.label.theta)
+        is_context, classes = confident(probabilities, self.label.theta)
         annotated = as_boxes(record["boxes"])
         distinct = nms(proposals.boxes, proposals.objectness + is_context, NMS_IOU)
         distinct = distinct[~(box_iou(proposals.boxes[distinct], annotated) > NMS_IOU).any(1)]

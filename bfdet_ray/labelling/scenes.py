@@ -24,6 +24,8 @@ from bfdet_ray.vlm.clip import shared_clip
 Context = tuple[str, ...]
 # A few photos need more scenes each, or the LLM is asked too little to find their objects.
 FEWEST_SCENES = 60
+# What stands in a scene's place without scene reasoning.
+NO_SCENE = "a photo"
 
 
 def ask_scenes(
@@ -32,6 +34,8 @@ def ask_scenes(
     """Candidate scenes by context. The empty context has them all, so a folder with no known object has scenes too."""
     label = run.config.label
     contexts = sorted({(), *((name,) for name in known), *map(tuple, regions.summary["contexts"])})
+    if label.scene_choice == "none":
+        return {context: [NO_SCENE] for context in contexts}
     chats = [scene_chat(context, label.n_bg, held_out) for context in contexts]
     answers = dict(zip(contexts, map(list, llm.ask("ask scenes", chats, label.n_q, label.n_bg)), strict=True))
     answers[()] = sorted({scene for scenes in answers.values() for scene in scenes})
@@ -41,6 +45,8 @@ def ask_scenes(
         context: list(dict.fromkeys([*given, *(scene for scene in scenes if scene not in objects)]))
         for context, scenes in answers.items()
     }
+    if label.scene_choice == "wrong":  # A context's own scenes are all plausible.
+        candidates = dict.fromkeys(candidates, candidates[()])
     if not candidates[()]:
         raise BFDetError("no labels: the LLM gave no usable scene; check llm.model and llm.max_tokens")
     return candidates
@@ -57,9 +63,8 @@ def find_scenes(
         run, "check scenes", regions, partial(_check, run.config.label, regions, candidates, clip, folder), folder
     ):
         for (context, scene), rank in shard_pairs:
-            pairs[tuple(context), scene] += Fraction(
-                1, rank
-            )  # Exact, so that the order in which shards finish breaks no tie.
+            # Exact, so that the order in which shards finish breaks no tie.
+            pairs[tuple(context), scene] += Fraction(1, rank)
         tried, passed = tried + shard_tried, passed + len(shard_pairs)
     if not passed:
         raise BFDetError(
@@ -74,8 +79,10 @@ def _check(
 ) -> tuple[list[tuple[tuple[Context, str], int]], int]:
     clip, photos = shared_clip(files.folder), regions.rows(shard, ["image_id", "regions"])
     contexts = {tuple(region["context"]) for photo in photos for region in photo["regions"]}
+    # Every context has every scene to be wrong about, which would be too many sentences.
+    named = {context: () if label.scene_choice == "wrong" else context for context in contexts}
     vectors = clip.embed_groups(
-        {context: [scene_sentence(context, scene) for scene in [None, *candidates[context]]] for context in contexts}
+        {key: [scene_sentence(named[key], scene) for scene in [None, *candidates[key]]] for key in contexts}
     )
     most = label.max_scenes or max(2, FEWEST_SCENES // sum(regions.summary["shard_sizes"]))
     rows, pairs, tried = [], [], 0
@@ -84,8 +91,12 @@ def _check(
         for region in photo["regions"]:
             context = tuple(region["context"])
             neutral = vectors[context][0] if label.centred else None
-            scores = alignment(unpack(region["masked"])[0], vectors[context][1:], neutral, label.scale)
-            kept = reliable_scenes(scores, label.alpha, most).tolist()
+            seen = unpack(region["whole" if label.scene_choice == "unmasked" else "masked"])[0]
+            scores = alignment(seen, vectors[context][1:], neutral, label.scale)
+            if label.scene_choice in ("wrong", "none"):
+                kept = scores.argsort(stable=True)[:most].tolist()
+            else:
+                kept = reliable_scenes(scores, label.alpha, most).tolist()
             chosen.append([{"name": candidates[context][index], "score": float(scores[index])} for index in kept])
             pairs += [((context, scene["name"]), rank) for rank, scene in enumerate(chosen[-1], 1)]
             tried += len(scores)

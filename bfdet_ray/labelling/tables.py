@@ -22,11 +22,17 @@ REGIONS = pa.schema(
         "objectness": FLOATS,
         # The probability of each proposal's best known class (Eq. 6).
         "known_probabilities": FLOATS,
-        # CLIP's vector for each proposal, with `label.matcher=clip`.
+        # Whether each proposal was found in the photo's mirror image.
+        "mirrored": pa.list_(pa.bool_()),
+        # With `label.matcher=clip`: each proposal's vector from one pass, those of the few crops, and which crop
+        # shows each proposal, or -1.
+        "dense_vectors": VECTORS,
         "crop_vectors": VECTORS,
+        "crop_rows": pa.list_(pa.int32()),
         "regions": pa.list_(pa.struct({"box": BOX, "context": NAMES, "masked": VECTORS, "whole": VECTORS})),
     }
 )
+CONTEXTS = pa.schema([REGIONS.field(name) for name in ("image_id", "regions")])
 SCENES = pa.schema({"image_id": pa.int64(), "scenes": pa.list_(SCORED)})
 
 # A name that passed both gates in one region.

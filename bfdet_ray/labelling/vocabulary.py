@@ -7,14 +7,15 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import torch
 
 from bfdet_ray.config import Config
 from bfdet_ray.data.names import BACKGROUND_WORDS, name_key, singular, without
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.errors import BFDetError
+from bfdet_ray.labelling.models import Models
 from bfdet_ray.labelling.pool import Pool
 from bfdet_ray.labelling.survey import Survey, survey_names
-from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.shards import on_worker
 from bfdet_ray.runtime.storage import Row
@@ -25,6 +26,8 @@ MOST_CANDIDATES = 4000
 LONE_FACTOR = 1.4
 # With this share of its score on annotated boxes, a name is another word for a known class.
 ANNOTATED_SHARE = 0.5
+# Fewer boxes than this may all lie in larger objects by chance.
+FEWEST_PARTS = 8
 
 
 def build_vocabulary(
@@ -33,8 +36,7 @@ def build_vocabulary(
     regions: Stage,
     discovery: tuple[Stage, Stage] | None,
     known: list[str],
-    weights: ModelFiles,
-    clip: ModelFiles | None,
+    models: Models,
     folder: str,
 ) -> Row:
     label = run.config.label
@@ -44,8 +46,9 @@ def build_vocabulary(
     fixed, mentions = len(roles), discovery[1].summary["mentions"] if discovery else {}
     totals = rank_names(mentions)
     roles |= dict.fromkeys(without(totals, roles)[:MOST_CANDIDATES], "discovered")
-    pool = on_worker(run, "embed names", partial(_embed, run.config, weights, clip, roles))
-    gates = []
+    pool = on_worker(run, "embed names", partial(_embed, run.config, models, roles))
+    gates: list[Row] = []
+    dropped: dict[str, str] = {}
     if discovery:
         survey = survey_names(run, index, regions, pool, least)
         lone = np.array([totals.get(name, 0) == 1 for name in pool.names])
@@ -54,10 +57,10 @@ def build_vocabulary(
         kept, merged = choose_names(survey, fixed, annotated, needed, label.merge_ratio)
         scenes = Counter(scene for _, scene in discovery[0].summary["pairs"])
         for column in kept[fixed:]:
-            # A place fills the photo, as a close-up does, but the LLM gives it as a scene more than as an object.
-            name, fills = pool.names[column], survey.whole[column] > survey.earned[column, column] / 2
-            if fills and scenes[name] >= totals[name]:
-                pool.roles[column] = "background"
+            name = pool.names[column]
+            if reason := no_object(survey, column, scenes[name] >= totals[name], label.part_share):
+                # It stays as a rival, or its boxes would take the next best name.
+                pool.roles[column], dropped[name] = "background", reason
         pool = pool.only(kept, {pool.names[name]: pool.names[target] for name, target in merged.items()})
         counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed
         for step, (gate, value) in enumerate([("min_name_score", least), ("merge_ratio", label.merge_ratio)]):
@@ -67,7 +70,7 @@ def build_vocabulary(
                     f"no labels: none of {counts[step]} new names passed the name gate, label.{gate}={value}"
                 )
     pool.write(folder)
-    return {"merged": pool.merged, "gates": gates}
+    return {"merged": pool.merged, "dropped": dropped, "gates": gates}
 
 
 def fixed_roles(config: Config, known: list[str], held_out: list[str]) -> dict[str, str]:
@@ -113,11 +116,21 @@ def choose_names(
     return kept, merged
 
 
-def _embed(config: Config, weights: ModelFiles, clip: ModelFiles | None, roles: dict[str, str]) -> Pool:
-    if clip and config.label.matcher == "clip":
+def no_object(survey: Survey, name: int, given_as_scene: bool, part_share: float) -> str | None:
+    """Whether a name is a "scene" or a "part"."""
+    own = survey.earned[name, name]
+    # A place fills the photo, as a close-up does, but the LLM gives it as a scene more than as an object.
+    if given_as_scene and survey.whole[name] > own / 2:
+        return "scene"
+    return "part" if survey.claims[name] >= FEWEST_PARTS and survey.within[name] / own > part_share + 1e-6 else None
+
+
+def _embed(config: Config, models: Models, roles: dict[str, str]) -> Pool:
+    if models.dense:
         from bfdet_ray.vlm.clip import shared_clip
 
-        vectors = shared_clip(clip.folder).embed_names(list(roles))
+        clips = [models.dense, *[models.clip] * bool(config.label.effort.crops)]
+        vectors = torch.cat([shared_clip(each.folder).embed_names(list(roles)) for each in clips if each], dim=1)
     else:
-        vectors = load_detector(config.detector.kind, weights.folder, config.precision).embed_names(list(roles))
+        vectors = load_detector(config.detector.kind, models.detector.folder, config.precision).embed_names(list(roles))
     return Pool(list(roles), list(roles.values()), vectors.cpu())

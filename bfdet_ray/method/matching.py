@@ -9,6 +9,7 @@ from torchvision.ops import box_area, box_iou
 from bfdet_ray.method.regions import shared_area
 
 NESTED_PENALTY = 1.5
+VOTING_IOU = 0.6
 # A box this close to an annotation is that object, whatever its name. A cat on a chair overlaps it less.
 REPEAT_IOU, SAME_NAME_IOU = 0.85, 0.5
 
@@ -37,6 +38,12 @@ def match(probabilities: Tensor, omega: float = 0.6) -> tuple[Tensor, Tensor]:
 def repeats(boxes: Tensor, annotated: Tensor, same_name: Tensor) -> Tensor:
     """Which `boxes` [B] are an `annotated` object [G] again. `same_name` is [B, G]."""
     return (box_iou(boxes, annotated) > torch.where(same_name, SAME_NAME_IOU, REPEAT_IOU)).any(1)
+
+
+def voted(boxes: Tensor, scores: Tensor, names: Tensor, kept: Tensor) -> Tensor:
+    """Each `kept` box [K, 4] as the mean of the boxes of its name that it covers, weighted by their scores."""
+    weights = (box_iou(boxes[kept], boxes) > VOTING_IOU) * (names[kept, None] == names) * scores.square()
+    return weights @ boxes / weights.sum(1, keepdim=True)
 
 
 def discount_nested(boxes: Tensor, scores: Tensor, names: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from bfdet_ray.runtime.storage import Row
 
 MARKER = "_DONE.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
-REVISION = 2
+REVISION = 3
 OWNED = (
     "config.yaml",
     "labels",
@@ -59,6 +59,8 @@ class Run:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.folder = config.output
+        # Backbone features and the LLM's answers.
+        self.cache = f"{config.stages or self.folder}/cache"
         self.log: str | None = None
         # The latest stage of each name that this command has made or found.
         self.done: dict[str, Stage] = {}
@@ -81,9 +83,12 @@ class Run:
             self._exits.callback(lambda log: storage.write_bytes(log, Path(local).read_bytes()), self.log)
         Path(local).parent.mkdir(parents=True, exist_ok=True)
         self._exits.enter_context(console.divert_output(self._exits.enter_context(Path(local).open("ab"))))  # noqa: SIM115
-        return self._exits.enter_context(
-            connect(self.config.cluster, min_cpus=max(self.config.train.workers, self.config.base.workers))
-        )
+        workers = max(self.config.train.workers, self.config.base.workers)
+        capacity = self._exits.enter_context(connect(self.config.cluster, min_cpus=workers))
+        from bfdet_ray.runtime.nodes import check_local_paths
+
+        check_local_paths(self.config)
+        return capacity
 
     def claim_folder(self) -> None:
         """Refuse a folder in which a run would overwrite somebody's files, or that another run is using."""

@@ -26,7 +26,7 @@ class BaseStages(InputStages):
     @cached_property
     def weights(self) -> ModelFiles:
         config = self.config
-        if not config.detector.on_detectron:
+        if not config.detector.is_strict:
             return pin(str(config.detector.weights))
         if self.origin.weights:
             stage = self.run.stage("base", [self.origin.key, self.known], self._load_base)
@@ -72,10 +72,16 @@ class BaseStages(InputStages):
         """The cache for an index's photos, unless training changes the backbone."""
         from bfdet_ray.detectors.features import FeatureCache
 
-        train = self.config.train
-        if train.scope != "heads" or self.config.detector.on_detectron:
+        train, detector = self.config.train, self.config.detector
+        if train.scope != "heads" or detector.on_detectron:
             return None
-        folder = f"{self.run.folder}/cache/features-{storage.fingerprint(self.backbone_key, index.summary['images'])}"
+        # What frozen_clip learns leaves its features as they are.
+        key = (
+            [self.origin.clip.revision, detector.image_size, self.config.precision]
+            if detector.is_strict
+            else self.backbone_key
+        )
+        folder = f"{self.run.cache}/features-{storage.fingerprint(key, index.summary['images'])}"
         return FeatureCache(folder, int(train.cache_gb * 1e9), sum(index.summary["shard_sizes"]))
 
     def before_long_work(self) -> None:
@@ -89,7 +95,9 @@ class BaseStages(InputStages):
         self.before_long_work()
         train = TrainConfig(**self.config.base.model_dump(), scope="all", bfdet_weight=0)
         photos = TrainingPhotos(self.index, None, None, frozenset(self.held_back), train.repeat_threshold)
-        job = Job(self.config, train, self.course(base=True), self.origin.build, photos)
+        job = Job(
+            self.config, train, self.course(base=True), self.origin.build, photos, cache=self.features(self.index)
+        )
         return train_detector(self.run, job, Places(f"{folder}/checkpoints", f"{folder}/model"))
 
     def _load_base(self, folder: str) -> Row:

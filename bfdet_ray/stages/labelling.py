@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
+from bfdet_ray.detectors.origin import pin_resnet
 from bfdet_ray.labelling import export
+from bfdet_ray.labelling.models import Models
 from bfdet_ray.llm.arguments import identity, pin_llm
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
-from bfdet_ray.runtime.run import Stage
+from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
 from bfdet_ray.stages.base import BaseStages
 
@@ -26,13 +29,48 @@ def _pick(section: BaseModel, names: str) -> Row:
     return {name: getattr(section, name) for name in names.split()}
 
 
+class Naming(NamedTuple):
+    """One round of finding names and giving them to boxes."""
+
+    discovery: tuple[Stage, Stage] | None  # Scenes, then objects.
+    vocabulary: Stage
+    matches: Stage
+
+
 class LabellingStages(BaseStages):
     _labels_wanted = False
+
+    def __init__(self, run: Run, relabelled: int | None = None) -> None:
+        """These are the stages after `relabelled` rounds of self-training. Only the last round's are published."""
+        super().__init__(run)
+        self.relabelled = run.config.label.rounds if relabelled is None else relabelled
+        self.is_last = self.relabelled == run.config.label.rounds
+
+    @property
+    def labeller(self) -> ModelFiles:
+        """The detector whose boxes are labelled."""
+        return self.weights
 
     @cached_property
     def clip(self) -> ModelFiles | None:
         label = self.config.label
-        return pin(self.config.vlm.model) if label.discovers or label.matcher == "clip" else None
+        return pin(self.config.vlm.model) if label.discovers or (self.dense and label.effort.crops) else None
+
+    @cached_property
+    def dense(self) -> ModelFiles | None:
+        if self.config.label.matcher != "clip":
+            return None
+        return (
+            self.origin.clip
+            if self.config.detector.kind == "frozen_clip"
+            else pin_resnet("vlm.dense", self.config.vlm.dense)
+        )
+
+    @cached_property
+    def models(self) -> Models:
+        _ = self.clip, self.dense, self.llm_files  # A misspelt model is refused now, and not after base training.
+        self._labels_wanted = True
+        return Models(self.labeller, self.clip, self.dense)
 
     @cached_property
     def llm_files(self) -> ModelFiles | None:
@@ -42,10 +80,16 @@ class LabellingStages(BaseStages):
     @cached_property
     def regions(self) -> Stage:
         config, label = self.config, self.config.label
-        _ = self.clip, self.llm_files  # A misspelt model is refused now, and not after base training.
-        self._labels_wanted = True
-        inputs: list[object] = [self.index, self.known, self.backbone_key, config.detector.proposals, label.matcher]
-        inputs += [self.clip and self.clip.revision]
+        models, effort = self.models, label.effort._replace(second_round=False)
+        inputs: list[object] = [
+            self.index,
+            self.known,
+            config.detector.kind,
+            config.precision,
+            config.detector.proposals,
+        ]
+        inputs += [[each and each.revision for each in (models.detector, models.clip, models.dense)]]
+        inputs += [effort if models.dense else effort[:2]]
         inputs += [label.discovers and _pick(label, "gamma theta max_regions max_context")]
 
         def build(folder: str) -> Row:
@@ -53,75 +97,50 @@ class LabellingStages(BaseStages):
 
             self.before_long_work()
             cache = self.features(self.index)
-            return find_regions(self.run, self.index, self.known, self.weights, self.clip, cache, folder)
+            return find_regions(self.run, self.index, self.known, models, cache, folder)
 
         return self.run.stage("regions", inputs, build)
 
     @cached_property
-    def discovery(self) -> tuple[Stage, Stage] | None:
-        """Scenes, then objects. They share one LLM service, which is gone before training needs its GPU."""
-        config, label, clip = self.config, self.config.label, self.clip
-        if not label.discovers or not clip:
-            return None
-        regions = self.regions
-        asking = [self._llm_identity, config.llm.sampling, config.seed, self.held_out]
+    def naming(self) -> Naming:
+        """Its rounds share one LLM service, which is gone before training needs its GPU."""
+        label = self.config.label
         with ExitStack() as service:
             llm = cache(lambda: self.llm_client(service))
+            first = self._name(self.regions, llm)
+            if not (label.discovers and label.effort.second_round):
+                return first
 
-            def build_scenes(folder: str) -> Row:
-                from bfdet_ray.labelling.scenes import find_scenes
+            def build(folder: str) -> Row:
+                from bfdet_ray.labelling.contexts import add_contexts
 
-                return find_scenes(self.run, regions, self.known, self.held_out, llm(), clip, folder)
+                return add_contexts(label, self.regions, first.matches, self.known, folder)
 
-            def build_objects(folder: str) -> Row:
-                from bfdet_ray.labelling.objects import find_objects
+            return self._name(self.run.stage("contexts", [first.matches], build), llm)
 
-                return find_objects(self.run, self.index, regions, scenes, llm(), clip, folder)
+    @property
+    def discovery(self) -> tuple[Stage, Stage] | None:
+        return self.naming.discovery
 
-            settings = _pick(label, "scenes alpha n_bg n_q scale centred max_scenes")
-            scenes = self.run.stage("scenes", [regions, asking, settings], build_scenes)
-            return scenes, self.run.stage(
-                "objects", [scenes, _pick(label, "beta n_fr max_prompts pool")], build_objects
-            )
-
-    @cached_property
+    @property
     def vocabulary(self) -> Stage:
-        label, objects = self.config.label, self.discovery and self.discovery[1]
-        inputs: list[object] = [self.regions, objects, label.vocabulary, self.held_out]
-        inputs += [objects and _pick(label, "min_name_score merge_ratio")]
-
-        def build(folder: str) -> Row:
-            from bfdet_ray.labelling.vocabulary import build_vocabulary
-
-            return build_vocabulary(
-                self.run, self.index, self.regions, self.discovery, self.known, self.weights, self.clip, folder
-            )
-
-        return self.run.stage("vocabulary", inputs, build)
+        return self.naming.vocabulary
 
     @cached_property
     def matches(self) -> Stage:
-        if given := self.config.train.labels:
+        if not (given := self.config.train.labels):
+            return self.naming.matches
 
-            def read(folder: str) -> Row:
-                from bfdet_ray.labelling.imported import import_labels
+        def read(folder: str) -> Row:
+            from bfdet_ray.labelling.imported import import_labels
 
-                return import_labels(given, self.index, self.known, self.config.data.ignored, folder)
+            return import_labels(given, self.index, self.known, self.config.data.ignored, folder)
 
-            return self.run.stage("imported", [self.index, self.known, given, storage.stamps(given)], read)
-
-        def build(folder: str) -> Row:
-            from bfdet_ray.labelling.matching import match_boxes
-
-            objects = self.discovery and self.discovery[1]
-            return match_boxes(self.run, self.index, self.regions, objects, self.vocabulary, folder)
-
-        settings = _pick(self.config.label, "pool omega theta scale rivals")
-        return self.run.stage("matches", [self.vocabulary, settings], build)
+        return self.run.stage("imported", [self.index, self.known, given, storage.stamps(given)], read)
 
     @cached_property
     def reviewed(self) -> Stage:
-        if not (given := self.config.label.review):
+        if not (given := self.is_last and self.config.label.review):
             return self.matches
         from bfdet_ray.labelling.review import apply_review
 
@@ -130,17 +149,56 @@ class LabellingStages(BaseStages):
 
     @property
     def min_score(self) -> float:
-        return self.config.label.min_score
+        return export.cut_in_force(self.config, self.matches)
 
     @cached_property
     def labels(self) -> Stage:
-        def build(_: str) -> Row:
-            location = f"{self.run.folder}/{export.FILE}"
-            summary = export.export_labels(self.config, self.index, self.reviewed, self.known, location)
+        def build(folder: str) -> Row:
+            summary = export.export_labels(self.config, self.index, self.reviewed, self.known, f"{folder}/coco.json")
             self.withdraw(REPORT_FILE)
             return summary
 
-        return self.run.stage("labels", [self.reviewed, self.min_score], build, export.FILE)
+        return self.run.stage("labels", [self.reviewed, self.min_score], build, export.FILE if self.is_last else "")
+
+    def _name(self, contexts: Stage, llm: Callable[[], NameClient]) -> Naming:
+        label, discovery = self.config.label, self._discover(contexts, llm)
+        objects = discovery and discovery[1]
+
+        def build_vocabulary(folder: str) -> Row:
+            from bfdet_ray.labelling.vocabulary import build_vocabulary
+
+            return build_vocabulary(self.run, self.index, self.regions, discovery, self.known, self.models, folder)
+
+        def build_matches(folder: str) -> Row:
+            from bfdet_ray.labelling.matching import match_boxes
+
+            return match_boxes(self.run, self.index, self.regions, objects, vocabulary, folder)
+
+        inputs: list[object] = [self.regions, objects, label.vocabulary, self.held_out]
+        inputs += [objects and _pick(label, "min_name_score merge_ratio part_share")]
+        vocabulary = self.run.stage("vocabulary", inputs, build_vocabulary)
+        settings = _pick(label, "pool omega theta scale rivals scene_prior")
+        return Naming(discovery, vocabulary, self.run.stage("matches", [vocabulary, settings], build_matches))
+
+    def _discover(self, contexts: Stage, llm: Callable[[], NameClient]) -> tuple[Stage, Stage] | None:
+        config, label, clip = self.config, self.config.label, self.clip
+        if not label.discovers or not clip:
+            return None
+
+        def build_scenes(folder: str) -> Row:
+            from bfdet_ray.labelling.scenes import find_scenes
+
+            return find_scenes(self.run, contexts, self.known, self.held_out, llm(), clip, folder)
+
+        def build_objects(folder: str) -> Row:
+            from bfdet_ray.labelling.objects import find_objects
+
+            return find_objects(self.run, self.index, contexts, scenes, llm(), clip, folder)
+
+        asking = [self._llm_identity, config.llm.sampling, config.seed, self.held_out]
+        settings = _pick(label, "scenes alpha n_bg n_q scale centred max_scenes scene_choice")
+        scenes = self.run.stage("scenes", [contexts, asking, settings], build_scenes)
+        return scenes, self.run.stage("objects", [scenes, _pick(label, "beta n_fr max_prompts pool")], build_objects)
 
     def withdraw(self, *names: str) -> None:
         """Remove published files that describe a result which has just been replaced."""
@@ -152,6 +210,10 @@ class LabellingStages(BaseStages):
         return identity(self.config.llm, self.llm_files)
 
     def before_long_work(self) -> None:
+        if self._labels_wanted and self.config.label.discovers and self.config.llm.url:
+            from bfdet_ray.llm.asking import check_url
+
+            check_url(self.config.llm)
         if self._labels_wanted and self.llm_files and self.config.llm.engine == "vllm":
             capacity = self.run.cluster
             from bfdet_ray.llm.service import placement
@@ -171,7 +233,7 @@ class LabellingStages(BaseStages):
 
             return service.enter_context(closing(ClusterEndpoint(self.config.llm, self.llm_files, capacity)))
 
-        answers = f"{self.run.folder}/cache/llm"
+        answers = f"{self.run.cache}/llm"
         return NameClient(self.config.llm, self._llm_identity, self.config.seed, answers, endpoint)
 
     @property

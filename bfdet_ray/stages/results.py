@@ -36,11 +36,22 @@ class ResultStages(LabellingStages):
         check_classes(config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
         # Reading these inputs checks them.
         _ = self.weak_index, config.train.labels and self.matches, config.data.teacher_vectors and self.teacher
-        _ = config.detector.on_detectron and self.origin
+        _ = config.detector.is_strict and self.origin
+        if config.label.review:
+            from bfdet_ray.labelling.review import read_review
+
+            read_review(config.label.review)
+
+    @cached_property
+    def labeller(self) -> ModelFiles:
+        if not self.relabelled:
+            return self.weights
+        earlier = ResultStages(self.run, self.relabelled - 1).model
+        return ModelFiles(f"{earlier.folder}/model", earlier.key)
 
     @cached_property
     def model(self) -> Stage:
-        return self.run.stage("model", self.model_inputs, self._train, MODEL_FILE)
+        return self.run.stage("model", self.model_inputs, self._train, MODEL_FILE if self.is_last else "")
 
     @cached_property
     def predictions(self) -> Stage | None:
@@ -63,7 +74,7 @@ class ResultStages(LabellingStages):
         return metrics
 
     def _predict(self, name: str, model: ModelFiles) -> Stage:
-        val = self.val_index
+        val, detector = self.val_index, self.config.detector
         assert val
 
         def build(folder: str) -> Row:
@@ -71,7 +82,7 @@ class ResultStages(LabellingStages):
 
             return predict_index(self.run, val, model, self.known, self.features(val), folder)
 
-        inputs = [model.revision, self.known, self.config.precision, val, self.config.detector.detections]
+        inputs = [model.revision, self.known, self.config.precision, val, detector.detections, detector.merge]
         return self.run.stage(name, inputs, build)
 
     def _score(self, name: str, predictions: Stage) -> Row:
@@ -101,7 +112,7 @@ class ResultStages(LabellingStages):
             teacher=self.origin.clip if config.detector.on_detectron else None,
         )
         photos = TrainingPhotos(
-            self.index, self.reviewed, self.teacher, frozenset(self.held_back), train.repeat_threshold
+            self.index, self.reviewed, self.teacher, frozenset(self.held_back), train.repeat_threshold, self.min_score
         )
         weak_photos = TrainingPhotos(weak) if weak else None
         return Job(config, train, course, open_detector, photos, weak_photos, self.features(self.index))
@@ -110,6 +121,8 @@ class ResultStages(LabellingStages):
         from bfdet_ray.training.loop import Places, train_detector
 
         job = self.job(partial(_open, self.config.detector.kind, self.weights, self.config.precision))
+        if not self.is_last:
+            return train_detector(self.run, job, Places(f"{folder}/checkpoints", f"{folder}/model"))
         key = self.run.key("model", self.model_inputs)
         summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
         earlier = {name.partition("/")[0] for name in storage.list_files(f"{self.run.folder}/checkpoints")} - {key}

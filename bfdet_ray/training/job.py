@@ -36,9 +36,7 @@ class Job:
 
     def start(self, rank: int = 0, workers: int = 1) -> tuple[Learner, Batches]:
         detector, seed = self.open_detector(), self.config.seed
-        boxed = BoxSamples(
-            self.photos, self.train, seed, detector, self.course, self.config.label.min_score, self.cache
-        )
+        boxed = BoxSamples(self.photos, self.train, seed, detector, self.course, self.photos.min_score, self.cache)
         weak = WeakSamples(self.weak, self.train, seed, detector) if self.weak else None
         learner = Learner(detector, self.course, self.train, self.steps)
         return learner, Batches(self.train, seed, boxed, weak, rank, workers)

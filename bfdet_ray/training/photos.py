@@ -25,6 +25,7 @@ class TrainingPhotos:
     teacher: Stage | None = None
     held_back: frozenset[int] = frozenset()
     repeat_threshold: float = 0.0
+    min_score: float = 0.0
 
     def rows(self, shard: int, columns: list[str]) -> list[Row]:
         """With `labels` and the teacher's columns too, where those stages exist."""

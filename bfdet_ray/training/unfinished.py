@@ -22,6 +22,7 @@ NEUTRAL = (
     ".root",
     "detector.batch_size",
     ".detections",
+    ".merge",
     ".trust_pickle",
     ".compile",
     ".val_images",

@@ -102,7 +102,7 @@ class Clip:
         return F.normalize(project(model, end_states(model, tokens)), dim=-1).cpu()
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def shared_clip(folder: str) -> Clip:
-    """One model, with its sentences, for all the tasks that a worker process runs."""
+    """A model, with its sentences, for all the tasks that a worker process runs."""
     return Clip(folder)

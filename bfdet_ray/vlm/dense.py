@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-from open_clip.modified_resnet import ModifiedResNet
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
-from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.devices import autocast
 from bfdet_ray.vlm.clip import Clip
 from bfdet_ray.vlm.grids import box_means
@@ -35,8 +33,6 @@ class DenseClip(Clip):
     def __init__(self, folder: str, precision: str = "mixed", side: int = SIDE) -> None:
         super().__init__(folder, precision)
         self.side, self.visual = side, self.model.visual
-        if not isinstance(self.visual, ModifiedResNet):
-            raise BFDetError(f"{folder} is not a ResNet CLIP, which region vectors in one pass need")
         _fold_norms(self.visual)
         self.visual.to(memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload, unused-ignore]
         pool = self.visual.attnpool

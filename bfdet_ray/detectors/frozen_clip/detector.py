@@ -18,6 +18,7 @@ from torchvision.ops import box_iou
 
 from bfdet_ray.detectors import blueprint as blueprints
 from bfdet_ray.detectors.frozen_clip.geometry import distinct, paired_iou, take, tidy
+from bfdet_ray.detectors.frozen_clip.likeness import looks_of
 from bfdet_ray.detectors.frozen_clip.proposer import Cells, PyramidProposer
 from bfdet_ray.detectors.frozen_clip.refiner import Refiner, jittered
 from bfdet_ray.detectors.frozen_clip.region_head import SCALE, RegionHead
@@ -63,6 +64,7 @@ class Found(NamedTuple):
 
 class FrozenClipDetector(Detector):
     cacheable, gpu_batch = True, 32
+    dense: DenseClip
 
     def __init__(self, blueprint: blueprints.Blueprint, clip_folder: str, precision: str = "mixed") -> None:
         super().__init__()
@@ -71,7 +73,7 @@ class FrozenClipDetector(Detector):
         self.dense = DenseClip(clip_folder, precision, self.side)
         self.visual = self.dense.visual
         self.proposer = PyramidProposer(self.dense.widths, blueprint.channels, self.side)
-        self.refiner = Refiner(self.proposer.detail_width, blueprint.channels)
+        self.refiner = Refiner(blueprint.channels)
         self.region_head = RegionHead(self.dense.widths, blueprint.clip_config["model_cfg"]["embed_dim"])
         self.to(self.dense.device, memory_format=torch.channels_last).requires_grad_(False).eval()  # type: ignore[call-overload, unused-ignore]
 
@@ -119,10 +121,10 @@ class FrozenClipDetector(Detector):
     def losses(self, features: Tensor, group: Group, names: Tensor, totals: Totals) -> Losses:
         maps, targets = self.dense.maps(features), [each.resized((1, 1), self.device) for each in group.targets]
         with autocast(self.device, self.precision):
-            cells = self.proposer(maps)
+            cells = self.proposer(looks := looks_of(maps))
             proposed, _ = _best_boxes(cells, self.blueprint.rois // 2)
             boxes = torch.stack([self._sample(*pair) for pair in zip(proposed, targets, strict=True)])
-            logits, moved = self.refiner(self.refiner.survey(maps, cells.detail), boxes)
+            logits, moved = self.refiner(looks, cells.detail, boxes)
         quality = logits.detach().sigmoid()
         doubt = ((quality - DOUBT[0]) / (DOUBT[1] - DOUBT[0])).clamp(0, 1)
         # The pseudo-boxes come last, as surely well placed as a likely object.
@@ -154,12 +156,11 @@ class FrozenClipDetector(Detector):
     def _find(self, features: Tensor, most: int) -> Found:
         maps = self.dense.maps(features)
         with autocast(self.device, self.precision):
-            cells = self.proposer(maps)
+            cells = self.proposer(looks := looks_of(maps))
             boxes, chances = _best_boxes(cells, max(most, REFINED))
-            around = self.refiner.survey(maps, cells.detail)
             for _ in range(REFINEMENTS):
-                boxes = tidy(self.refiner(around, boxes)[1])
-            quality = self.refiner(around, boxes)[0].sigmoid()
+                boxes = tidy(self.refiner(looks, cells.detail, boxes)[1])
+            quality = self.refiner(looks, cells.detail, boxes)[0].sigmoid()
         objectness = (chances * quality).sqrt()
         kept = distinct(boxes, objectness, DISTINCT_IOU, most)
         boxes, objectness, quality = (take(each, kept) for each in (boxes, objectness, quality))

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torchvision.ops import box_area, generalized_box_iou_loss
 
 from bfdet_ray.detectors.frozen_clip.geometry import paired_iou
+from bfdet_ray.detectors.frozen_clip.likeness import along_axes
 from bfdet_ray.detectors.lessons import Targets
 from bfdet_ray.vlm.dense import STRIDES, Maps
 
@@ -20,12 +21,15 @@ RANGES = ((0, 96), (48, 224), (128, math.inf))
 # A box is learnt by the cells inside it that are within this many strides of its centre.
 RADIUS = 2.0
 PRIOR, DROPOUT = 0.02, 0.15
+# How many cells away each level compares a cell with others.
+REACHES = (8, 12, 12)
+DETAIL_WIDTH = 32
 
 
 class Cells(NamedTuple):
     logits: Tensor  # [B, A]
     boxes: Tensor  # [B, A, 4]
-    detail: Tensor  # [B, S, S, C] the finest level of the pyramid
+    detail: Tensor  # [B, S, S, DETAIL_WIDTH] from the finest level of the pyramid
 
 
 def block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -39,24 +43,28 @@ class PyramidProposer(nn.Module):
     def __init__(self, widths: Sequence[int], channels: int, side: int) -> None:
         super().__init__()
         # The finest level has three quarters of the cells, so it gets half the channels and one layer.
-        self.detail_width = narrow = channels // 2
-        self.laterals = nn.ModuleList(
-            block(*pair, 1) for pair in zip(widths, (narrow, channels, channels), strict=True)
+        narrow = channels // 2
+        levels = (narrow, channels, channels)
+        self.laterals = nn.ModuleList(block(*pair, 1) for pair in zip(widths, levels, strict=True))
+        self.outlines = nn.ModuleList(
+            block(4 * reach + 2, each, 1) for reach, each in zip(REACHES, levels, strict=True)
         )
+        self.detail = nn.Conv2d(narrow, DETAIL_WIDTH, 1)
         self.narrowing = nn.Conv2d(channels, narrow, 1)
         self.fine_tower = block(narrow, narrow)
         self.towers = nn.ModuleList(nn.Sequential(block(channels, channels), block(channels, channels)) for _ in "mc")
-        self.outputs = nn.ModuleList(nn.Conv2d(width, 5, 3, padding=1) for width in (narrow, channels, channels))
+        self.outputs = nn.ModuleList(nn.Conv2d(width, 5, 3, padding=1) for width in levels)
         for output in self.outputs:
             assert isinstance(output, nn.Conv2d) and output.bias is not None
             nn.init.normal_(output.weight, std=0.003)
             output.bias.data = torch.tensor([math.log(PRIOR), 1, 1, 1, 1])
         self.register_buffer("places", _places(side), persistent=False)
 
-    def forward(self, maps: Maps) -> Cells:
+    def forward(self, looks: Maps) -> Cells:
         fine, middle, coarse = (
-            F.dropout2d(lateral(each.permute(0, 3, 1, 2)), DROPOUT, self.training)
-            for lateral, each in zip(self.laterals, maps, strict=True)
+            F.dropout2d(lateral(look.permute(0, 3, 1, 2)), DROPOUT, self.training)
+            + outline(along_axes(look, reach).permute(0, 3, 1, 2))
+            for lateral, outline, look, reach in zip(self.laterals, self.outlines, looks, REACHES, strict=True)
         )
         coarse = self.towers[1](coarse + F.avg_pool2d(middle, 2))
         middle = self.towers[0](middle + F.interpolate(coarse, scale_factor=2.0))
@@ -65,7 +73,7 @@ class PyramidProposer(nn.Module):
         codes = torch.cat(list(levels), dim=2).transpose(1, 2).float()
         sides, middles = codes[..., 1:].clamp(max=5).exp() * self.places[:, 2:3], self.places[:, :2]
         boxes = torch.cat([middles - sides[..., :2], middles + sides[..., 2:]], dim=-1)
-        return Cells(codes[..., 0], boxes, fine.permute(0, 2, 3, 1))
+        return Cells(codes[..., 0], boxes, self.detail(fine).permute(0, 2, 3, 1))
 
     def losses(self, logits: Tensor, boxes: Tensor, target: Targets, doubt: Tensor) -> dict[str, Tensor]:
         """One image's sums over its objects. A cell counts as background less, the more `doubt` [A] there is."""

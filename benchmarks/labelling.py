@@ -1,99 +1,114 @@
-"""Time and label quality on coco-mini, beside the plain OWL-ViT loop. Run it on an idle machine.
+"""Label quality on coco-mini, by an independent scorer, with paired bootstrap intervals.
 
-    python benchmarks/labelling.py SHARED OUTPUT [--split train|val] [--seed N] [--photos N] [--only ROW ...]
+    python benchmarks/labelling.py SHARED OUTPUT ROW... [--split train|val] [--novel a,b] [--timed] [--set key=value...]
 
-SHARED holds data/coco-mini, data/lvis and bin/score_labels.py. Each row is one whole command in an empty run folder.
-Finished rows are kept in OUTPUT, so the benchmark resumes.
+A ROW is loop-true or loop-lvis (the plain OWL-ViT loop), or guided or discover with a preset, as in guided-best. Each
+is compared with the first. SHARED holds data/coco-mini, data/lvis and bin/score_labels.py. Finished rows are kept in
+OUTPUT. They share their stages unless they are --timed, which needs an idle machine.
 """
 
 import argparse
+import contextlib
+import io
 import json
-import shutil
+import runpy
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
+import numpy as np
+from pycocotools.coco import COCO
 
-ROWS = ("loop-true", "loop-lvis", "guided", "discover")
+from bfdet_ray.evaluation.batches import Batch, numbers
+from bfdet_ray.evaluation.bootstrap import Estimate, resampled_ap50
 
 
 def read(file: Path):
     return json.loads(file.read_bytes())
 
 
-def measure(command: list) -> dict:
-    """Wall time, and the peak of all its processes' proportional memory."""
-    start, peak = time.monotonic(), 0
-    process = psutil.Popen([sys.executable, *map(str, command)])
-    while True:
-        try:
-            if process.wait(10):
-                raise SystemExit(f"failed: {command}")
-            return {"seconds": round(time.monotonic() - start), "peak_gb": round(peak / 1e9, 1)}
-        except psutil.TimeoutExpired:
-            try:
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            except psutil.NoSuchProcess:
-                pass
+def python(*command) -> float:
+    start = time.monotonic()
+    subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
+    return round(time.monotonic() - start)
 
 
-def score(shared: Path, truth: Path, labels: Path) -> dict:
-    scores = json.loads(subprocess.check_output([sys.executable, shared / "bin/score_labels.py", truth, labels]))
-    return {name: scores[f"novel_{name}"] for name in ("ap50", "precision", "recall")}
+def write_given(truth: dict, known: list[str], novel: list[str], every_photo: bool, file: Path) -> None:
+    """The photos with their known boxes. Only discovery has a use for those that will not be scored."""
+    ids = {each["name"]: each["id"] for each in truth["categories"]}
+    known_ids, novel_ids = ({ids[name] for name in names} for names in (known, novel))
+    scored = {each["image_id"] for each in truth["annotations"] if every_photo or each["category_id"] in novel_ids}
+    given = {
+        "images": [each for each in truth["images"] if every_photo or each["id"] in scored],
+        "categories": [each for each in truth["categories"] if each["id"] in known_ids],
+        "annotations": [a for a in truth["annotations"] if a["category_id"] in known_ids and a["image_id"] in scored],
+    }
+    file.write_text(json.dumps(given))
 
 
-def run_row(row: str, shared: Path, split: str, seed: int, photos: int | None, folder: Path) -> dict:
-    data = shared / "data/coco-mini"
-    classes, truth = read(data / "classes.json"), data / {"train": "train_full.json", "val": "val.json"}[split]
-    # Every row sees the split's photos and, at most, its known-class boxes.
-    dataset = read(truth)
-    dataset["images"] = dataset["images"][:photos]
-    chosen = {each["id"] for each in dataset["images"]}
-    dataset["annotations"] = [each for each in dataset["annotations"] if each["image_id"] in chosen]
-    (truth := folder / "truth.json").write_text(json.dumps(dataset))
-    dataset["categories"] = [each for each in dataset["categories"] if each["name"] in classes["known"]]
-    known = {each["id"] for each in dataset["categories"]}
-    dataset["annotations"] = [each for each in dataset["annotations"] if each["category_id"] in known]
-    (given := folder / "known.json").write_text(json.dumps(dataset))
+def run_row(row: str, options, truth: Path, known: list[str], novel: list[str], folder: Path) -> dict:
+    data, (mode, variant) = options.shared / "data", row.split("-")
+    write_given(read(truth), known, novel, mode == "discover", given := folder / "known.json")
+    if mode == "loop":
+        lvis = [each["name"].replace("_", " ") for each in read(data / "lvis/lvis_v1_categories.json")]
+        (names := folder / "names.json").write_text(json.dumps(lvis if variant == "lvis" else known + novel))
+        loop = Path(__file__).with_name("plain_loop.py")
+        return {"seconds": python(loop, data / "coco-mini/images", given, names, folder / "all.json")}
 
-    if row.startswith("loop"):
-        lvis = [each["name"].replace("_", " ") for each in read(shared / "data/lvis/lvis_v1_categories.json")]
-        names = lvis if row == "loop-lvis" else classes["known"] + classes["novel"]
-        (folder / "names.json").write_text(json.dumps(names))
-        script, labels = Path(__file__).with_name("plain_loop.py"), folder / "labels.json"
-        cost = measure([script, data / "images", given, folder / "names.json", labels])
-        return cost | {"names": len(names), "ap50": score(shared, truth, labels)["ap50"]}
+    labels, names = folder / "run/labels/coco.json", ",".join(novel)
+    command = ["-m", "bfdet_ray", "label", f"output={folder}/run", f"data.images={data}/coco-mini/images"]
+    command += [f"data.annotations={given}", f"data.novel={names}", f"label.preset={variant}", "data.val_share=0"]
+    command += [f"label.vocabulary={names}"] * (mode == "guided") + ["stages=../../stages"] * (not options.timed)
+    seconds, written = python(*command, *options.set), read(labels)
+    scorer = [sys.executable, options.shared / "bin/score_labels.py", truth, labels, "--novel", names]
+    at_cut = json.loads(subprocess.check_output(scorer))
+    python(*command, *options.set, "label.min_score=0")
+    (folder / "all.json").write_bytes(labels.read_bytes())
+    result = {"names": len(read(labels)["categories"]) - len(known), "cut": written["info"]["min_score"]}
+    return result | {name: at_cut[f"novel_{name}"] for name in ("precision", "recall")} | {"seconds": seconds}
 
-    novel, labels = ",".join(classes["novel"]), folder / "run/labels/coco.json"
-    command = ["-m", "bfdet_ray", "label", f"output={folder}/run", f"data.images={data}/images", f"seed={seed}"]
-    command += [f"data.annotations={given}", f"data.novel={novel}", *[f"label.vocabulary={novel}"] * (row == "guided")]
-    cost, at_cut = measure(command), score(shared, truth, labels)
-    measure([*command, "label.min_score=0"])
-    names = len(read(labels)["categories"]) - len(known)
-    return cost | at_cut | {"names": names, "ap50": score(shared, truth, labels)["ap50"]}
+
+def draws(shared: Path, truth_file: Path, labels: Path, novel: list[str]) -> np.ndarray:
+    """The scorer's novel AP50, followed by that of each resample of its photos."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(truth_file)
+    found = runpy.run_path(shared / "bin/score_labels.py")["as_results"](read(labels), truth)
+    classes = numbers(truth.getCatIds(catNms=novel))
+    objects = [each for each in truth.anns.values() if each["category_id"] in classes]
+    images = {each["image_id"] for each in objects if not each["iscrowd"]}
+    objects = [each | {"category_id": classes[each["category_id"]]} for each in objects if each["image_id"] in images]
+    rows = [
+        [each["image_id"], *each["bbox"], each["score"], classes[each["category_id"]]]
+        for each in found
+        if each["image_id"] in images and each["category_id"] in classes
+    ]
+    batch = Batch([{"id": each} for each in images], objects, np.array(rows, float))
+    return resampled_ap50([batch], len(classes), {"novel": list(classes.values())})["novel"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shared", type=Path)
     parser.add_argument("output", type=Path)
+    parser.add_argument("rows", nargs="+")
     parser.add_argument("--split", choices=("train", "val"), default="train")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--photos", type=int, help="only the first photos of the split")
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--novel", help="classes to hold out in place of OV-COCO's")
+    parser.add_argument("--timed", action="store_true")
+    parser.add_argument("--set", nargs="+", default=[], help="further settings")
     options = parser.parse_args()
-    for row in options.only:
-        folder = options.output / f"{options.split}-{options.photos or 'all'}-{row}-{options.seed}"
+    classes = read(options.shared / "data/coco-mini/classes.json")
+    novel = options.novel.split(",") if options.novel else classes["novel"]
+    known = [name for name in classes["known"] + classes["novel"] if name not in novel]
+    truth = options.shared / "data/coco-mini" / {"train": "train_full.json", "val": "val.json"}[options.split]
+    first = None
+    for row in options.rows:
+        (folder := options.output.resolve() / f"{options.split}-{row}").mkdir(parents=True, exist_ok=True)
         if not (result := folder / "result.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-            result.write_text(
-                json.dumps(run_row(row, options.shared, options.split, options.seed, options.photos, folder))
-            )
-        print(folder.name, result.read_text(), flush=True)
+            result.write_text(json.dumps(run_row(row, options, truth, known, novel, folder)))
+        own = draws(options.shared, truth, folder / "all.json", novel)
+        first = own if first is None else first
+        print(row, "AP50", *Estimate.of(own), "less the first", *Estimate.of(own - first), read(result), flush=True)
 
 
 if __name__ == "__main__":

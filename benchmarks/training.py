@@ -1,72 +1,53 @@
-"""The trained detector on coco-mini's validation photos, beside its control and the untrained model.
+"""The trained detector on coco-mini's validation photos, beside its control and the base detector.
 
     python benchmarks/training.py CONFIG.yaml [key=value ...]
 
-Each seed samples its own LLM answers and its own data order. Finished stages are kept, so it resumes. It prints
-each run, then paired differences with 95% bootstrap intervals over the validation photos.
+Each seed samples its own LLM answers and its own data order. Give `detector.weights` for the seeds to share one base
+detector. Finished stages are kept, so it resumes. It prints each run, then the seeds' means and their paired
+differences with 95% bootstrap intervals over the validation photos.
 """
 
-import json
 import sys
 from collections import defaultdict
-from statistics import fmean
 
 import numpy as np
 
 from bfdet_ray import load_config
-from bfdet_ray.data.coco import scored_annotation
-from bfdet_ray.evaluation.metrics import class_ap50
+from bfdet_ray.evaluation.bootstrap import Estimate
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
 SEEDS = (0, 1, 2)
-RESAMPLES = 100
+GROUPS = ("novel", "known")
 
 
-def evaluate(arguments: list[str]) -> tuple[dict, dict, dict]:
-    """Each photo's true boxes and detections, and the category ids of the novel and the known classes."""
-    config = load_config(arguments[0], arguments[1:])
-    with Run(config) as run:
-        stages = Stages(run)
-        metrics = stages.metrics
-    print(arguments[-2:], {key: metrics[key] for key in ("novel_ap50", "known_ap50")}, flush=True)
-    truth, found = {}, {}
-    for shard in range(len(stages.val_index.summary["shard_sizes"])):
-        truth |= {row["image_id"]: json.loads(row["annotations_json"]) for row in stages.val_index.rows(shard)}
-        for row in stages.predictions.rows(shard):
-            boxes = zip(row["classes"], row["boxes"], row["scores"], strict=True)
-            found[row["image_id"]] = [scored_annotation(0, row["image_id"], *box) for box in boxes]
-    ids = {each["name"]: each["id"] for each in stages.val_index.summary["categories"]}
-    groups = {"novel": config.data.novel, "known": stages.known}
-    return truth, found, {group: [ids[name] for name in names] for group, names in groups.items()}
-
-
-def group_ap50(truth: dict, found: dict, groups: dict, images: list[int]) -> list[float]:
-    def drawn(boxes: dict) -> list[dict]:
-        return [each | {"image_id": copy} for copy, image in enumerate(images) for each in boxes[image]]
-
-    scores = class_ap50(drawn(truth), drawn(found))
-    return [fmean(scores[each] for each in ids if each in scores) for ids in groups.values()]
+def scores(outer: Run, arguments: list[str], name: str, *settings: str) -> dict:
+    """AP50 draws [2, 1 + resamples], for each way that the detector can be scored."""
+    found, folder = {}, outer.config.output
+    ways = {"head alone": ["detector.merge=false"], "merged": []}
+    for way, extra in (ways if outer.config.detector.kind == "frozen_clip" else {"": []}).items():
+        own = [f"output={folder}/{name}", f"stages={folder}/stages", *settings, *extra]
+        with Run(load_config(arguments[0], [*arguments[1:], *own]), within=outer) as run:
+            draws = Stages(run).resampled_scores()
+        found[way] = np.array([draws[group] for group in GROUPS])
+        print(name, way, found[way][:, 0].round(1), flush=True)
+    return found
 
 
 def main(arguments: list[str]) -> None:
     runs = defaultdict(list)
-    runs["untrained"].append(evaluate([*arguments, "seed=0", "train.steps=0"]))
-    for seed in SEEDS:
-        for row, weight in (("bfdet", 1), ("control", 0)):
-            runs[row].append(evaluate([*arguments, f"seed={seed}", f"train.bfdet_weight={weight}"]))
-    images, random = list(runs["untrained"][0][0]), np.random.default_rng(0)
-    samples = [images, *(random.choice(images, len(images)).tolist() for _ in range(RESAMPLES))]
-    means = {
-        row: np.mean([[group_ap50(*run, sample) for sample in samples] for run in seeds], axis=0)
-        for row, seeds in runs.items()
-    }
-    for row, mean in means.items():
-        print(f"{row}: novel {mean[0, 0]:.1f}, known {mean[0, 1]:.1f}")
-    for other in ("untrained", "control"):
-        for group, gain in zip(("novel", "known"), (means["bfdet"] - means[other]).T, strict=True):
-            low, high = np.percentile(gain[1:], [2.5, 97.5])
-            print(f"bfdet - {other}, {group}: {gain[0]:+.1f} [{low:+.1f}, {high:+.1f}]")
+    with Run(load_config(arguments[0], arguments[1:])) as outer:
+        for seed in SEEDS:
+            for row, weight in (("bfdet", 1), ("control", 0)):
+                runs[row].append(
+                    scores(outer, arguments, f"{row}-{seed}", f"seed={seed}", f"train.bfdet_weight={weight}")
+                )
+        runs["base"].append(scores(outer, arguments, "base", "seed=0", "train.steps=0"))
+    for way in runs["base"][0]:
+        means = {row: np.mean([each[way] for each in seeds], axis=0) for row, seeds in runs.items()}
+        means |= {f"bfdet - {other}": means["bfdet"] - means[other] for other in ("control", "base")}
+        for row, mean in means.items():
+            print(way, row, {group: tuple(Estimate.of(draws)) for group, draws in zip(GROUPS, mean, strict=True)})
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ class BFDetError(Exception):
     """A failure whose message names its cause in one line."""
 
 
+class NoLabels(BFDetError):
+    """A gate let nothing through."""
+
+
 class Diverged(BFDetError):
     """A loss or a gradient is no longer finite."""
 

@@ -7,6 +7,8 @@ llm:
 label:
   pool: region
   matcher: clip
+  omega: 0.6
+  scene_prior: 0
 base:
   workers: 8
   warm_up: 1000

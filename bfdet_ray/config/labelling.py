@@ -26,8 +26,8 @@ class Effort(NamedTuple):
 
 PRESETS = {
     "fast": Effort(True, False, 0, (), False),
-    "balanced": Effort(False, False, 5, (1.2,), False),
-    "best": Effort(False, True, 12, (1.0, 1.5), True),
+    "balanced": Effort(False, False, 4, (1.0,), False),
+    "best": Effort(False, True, 8, (1.0, 1.5), True),
 }
 
 
@@ -76,7 +76,7 @@ class LabelConfig(Section):
     preset: Literal["fast", "balanced", "best"] = "balanced"
     """Time against label quality."""
     crops: Annotated[int, Field(ge=0)] | None = None
-    """The most boxes in a photo that `vlm.model` looks at, with `label.matcher=clip`. By preset: 0, 5 or 12."""
+    """The most boxes in a photo that `vlm.model` looks at, with `label.matcher=clip`. By preset: 0, 4 or 8."""
     second_round: bool | None = None
     """Whether confident new labels become context for more prompts. If unset, only with `best`."""
     rounds: Annotated[int, Field(ge=0, le=10)] = 0
@@ -101,7 +101,7 @@ class LabelConfig(Section):
     beta: Share = 0.5
     """The object gate (Eq. 9)."""
     omega: Share = 0.6
-    """The matching gate (Eq. 12)."""
+    """The matching gate (Eq. 12). On the strict track, where the probability is part of the score, 0.3 if unset."""
     n_bg: Count = 5
     """Scenes asked for in one answer."""
     n_fr: Count = 5

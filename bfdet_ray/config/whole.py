@@ -16,7 +16,7 @@ from bfdet_ray.evaluation.choice import Evaluator
 DEFAULT_OUTPUT = "runs/latest"
 DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
     # A detector that has seen only the known classes cannot name the others.
-    "label": {"matcher": "clip"},
+    "label": {"matcher": "clip", "omega": 0.3},
     "base": {"augment": "flip", "group_size": 2, "epochs": 12},
     "train": {"augment": "flip", "group_size": 2, "scope": "all"},
 }

@@ -17,6 +17,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor, resize
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals, Vocabulary
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
+from bfdet_ray.detectors.token_merging import MergingEncoder
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
 
@@ -72,6 +73,11 @@ class OwlDetector(Detector):
             vectors.append(self.towers.get_text_features(**tokens.to(self.device)).pooler_output)
         each = F.normalize(torch.cat(vectors), dim=-1)
         return F.normalize(each.unflatten(0, (len(names), len(TEMPLATES))).sum(1), dim=-1)
+
+    def hurry(self) -> bool:
+        vision = self.towers.vision_model
+        vision.encoder = MergingEncoder(vision.encoder.layers)
+        return True
 
     def preprocess(self, image: Image.Image, side: int | None = None) -> Tensor:
         width, height = self._canvas(image.size)

@@ -6,14 +6,15 @@ import numpy as np
 
 from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.evaluation.batches import Batch, Curves, Floats, Kind, numbers, read_batches, with_true_masks
+from bfdet_ray.evaluation.batches import Curves, Floats, Kind, read_batches, with_true_masks
+from bfdet_ray.evaluation.bootstrap import resampled_ap50
 from bfdet_ray.evaluation.choice import Evaluator, check_evaluator
 from bfdet_ray.evaluation.fast import FastEvaluator
 from bfdet_ray.evaluation.reference import ReferenceEvaluator
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 
-__all__ = ["check_evaluator", "class_ap50", "match_predictions", "score_predictions"]
+__all__ = ["check_evaluator", "match_predictions", "resampled_scores", "score_predictions"]
 
 IOU_50, IOU_75 = 0, 5
 ANY_SIZE = 0
@@ -26,10 +27,7 @@ def score_predictions(
     """The metrics of docs/evaluation.md. With no `novel` names, every class that is not known is novel."""
     curves, images = match_predictions(index, predictions, evaluator)
     categories = sorted(index.summary["categories"], key=lambda each: each["id"])
-    keys = [name_key(each["name"]) for each in categories]
-    known_keys = set(map(name_key, known))
-    groups = {"novel": set(map(name_key, novel)) or set(keys) - known_keys, "known": known_keys}
-    columns = {group: [n for n, key in enumerate(keys) if key in members] for group, members in groups.items()}
+    columns = _columns(categories, known, novel)
     frequencies = [each.get("frequency") for each in categories] if index.summary.get("lvis") else None
     names = {"bbox": "box", "segm": "mask"}
     scores = {names[kind]: _summary(each, columns, frequencies) for kind, each in curves.items()}
@@ -41,6 +39,15 @@ def score_predictions(
         "class_ap50": {name: value for name, value in classes.items() if value is not None},
         **scores,
     }
+
+
+def resampled_scores(index: Stage, predictions: Stage, known: list[str], novel: list[str]) -> dict[str, Floats]:
+    """Box AP50 on all photos and then on each resample, for those groups of classes that have objects."""
+    categories = sorted(index.summary["categories"], key=lambda each: each["id"])
+    columns = _columns(categories, known, novel) | {"all": list(range(len(categories)))}
+    groups = {group: [column + 1 for column in members] for group, members in columns.items()}
+    scores = resampled_ap50(read_batches(index, predictions), len(categories), groups, bool(index.summary.get("lvis")))
+    return {group: draws for group, draws in scores.items() if np.isfinite(draws[0])}
 
 
 def match_predictions(index: Stage, predictions: Stage, evaluator: Evaluator) -> tuple[dict[Kind, Curves], int]:
@@ -64,27 +71,10 @@ def match_predictions(index: Stage, predictions: Stage, evaluator: Evaluator) ->
     return curves, images
 
 
-def class_ap50(truth: list[Row], found: list[Row]) -> dict[int, float]:
-    """COCO's box AP50 from 0 to 100 by category id, for the categories that have a true box that is not a crowd."""
-    classes = numbers(each["category_id"] for each in truth if not each["iscrowd"])
-    if not classes:
-        return {}
-    images = numbers(each["image_id"] for each in truth + found)
-    objects = [
-        {"id": number, "image_id": images[each["image_id"]], "category_id": classes[each["category_id"]]}
-        | {"bbox": list(each["bbox"]), "iscrowd": each["iscrowd"], "area": 1}
-        for number, each in enumerate(truth, 1)
-        if each["category_id"] in classes
-    ]
-    rows = [
-        [images[each["image_id"]], *each["bbox"], each["score"], classes[each["category_id"]]]
-        for each in found
-        if each["category_id"] in classes
-    ]
-    evaluator = FastEvaluator(len(classes), "bbox", lvis=False)
-    evaluator.add(Batch([{"id": each} for each in images.values()], objects, np.array(rows, float).reshape(-1, 7)))
-    precision, _ = evaluator.curves()
-    return dict(zip(classes, (100 * precision[IOU_50, :, :, ANY_SIZE].mean(0)).tolist(), strict=True))
+def _columns(categories: list[Row], known: list[str], novel: list[str]) -> dict[str, list[int]]:
+    keys, known_keys = [name_key(each["name"]) for each in categories], set(map(name_key, known))
+    groups = {"novel": set(map(name_key, novel)) or set(keys) - known_keys, "known": known_keys}
+    return {group: [n for n, key in enumerate(keys) if key in members] for group, members in groups.items()}
 
 
 def _summary(curves: Curves, groups: dict[str, list[int]], frequencies: list[str | None] | None) -> Row:

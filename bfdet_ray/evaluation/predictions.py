@@ -51,6 +51,7 @@ class PredictionWorker:
         folder: str,
     ) -> None:
         self.detector = load_detector(config.detector.kind, model.folder, config.precision)
+        self.detector.merges = config.detector.merge
         self.names = self.detector.vocabulary([category["name"] for category in categories], known)
         self.ids = torch.tensor([category["id"] for category in categories])
         self.settings, self.cache, self.folder = config.detector, cache, folder

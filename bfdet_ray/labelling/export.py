@@ -10,7 +10,7 @@ from itertools import count
 from bfdet_ray.config import Config
 from bfdet_ray.data.coco import scored_annotation, write_coco
 from bfdet_ray.data.names import name_key
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import NoLabels
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 
@@ -46,7 +46,7 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
     ]
     if not counts:
         shut = next(gate for gate in gates if not gate["passed"])
-        raise BFDetError(
+        raise NoLabels(
             f"no labels: none of {shut['tried']} boxes passed the gate {shut['gate']}: {ADVICE[shut['gate']]}"
         )
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from bfdet_ray.config import LabelConfig
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import NoLabels
 from bfdet_ray.labelling.packing import unpack
 from bfdet_ray.labelling.scenes import Context
 from bfdet_ray.labelling.tables import OBJECTS, strength
@@ -43,7 +43,7 @@ def find_objects(
     candidates = dict(zip(pairs, map(list, answers), strict=True))
     mentions = Counter(name for answer in answers for name in answer.elements())
     if not mentions:
-        raise BFDetError("no labels: the LLM gave no usable object name; check llm.model and llm.max_tokens")
+        raise NoLabels("no labels: the LLM gave no usable object name; check llm.model and llm.max_tokens")
 
     best: dict[str, Row] = {}
     seen: dict[str, float] = {}
@@ -60,7 +60,7 @@ def find_objects(
         if (score := max(suggestion["object_score"], seen.get(name, 0))) > label.beta
     }
     if not pooled and not label.vocabulary:
-        raise BFDetError(f"no labels: none of {len(mentions)} names passed the object gate, label.beta={label.beta}")
+        raise NoLabels(f"no labels: none of {len(mentions)} names passed the object gate, label.beta={label.beta}")
     return {
         "suggestions": pooled,
         "prompts": len(pairs),

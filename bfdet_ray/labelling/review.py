@@ -16,7 +16,7 @@ from hotcoco.mask import bbox_iou
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bfdet_ray.data.names import MAX_NAME_LENGTH, clean, name_key
-from bfdet_ray.errors import BFDetError, describe
+from bfdet_ray.errors import BFDetError, NoLabels, describe
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
@@ -105,7 +105,7 @@ def apply_review(location: str, index: Stage, matches: Stage, known: list[str], 
         before, after = _review_shard(reviewer, index, matches, folder, shard)
         tried, passed = tried + before, passed + after
     if tried and not passed:
-        raise BFDetError(f"no labels: the review {location} leaves none of {tried} boxes")
+        raise NoLabels(f"no labels: the review {location} leaves none of {tried} boxes")
     notes = reviewer.notes()
     for note in notes[:MOST_NOTES_SAID]:
         console.say(f"review: {note}")

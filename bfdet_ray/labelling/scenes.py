@@ -8,7 +8,7 @@ from functools import partial
 
 from bfdet_ray.config import LabelConfig
 from bfdet_ray.data.names import name_key
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import NoLabels
 from bfdet_ray.labelling.packing import unpack
 from bfdet_ray.labelling.tables import SCENES
 from bfdet_ray.llm.client import NameClient
@@ -48,7 +48,7 @@ def ask_scenes(
     if label.scene_choice == "wrong":  # A context's own scenes are all plausible.
         candidates = dict.fromkeys(candidates, candidates[()])
     if not candidates[()]:
-        raise BFDetError("no labels: the LLM gave no usable scene; check llm.model and llm.max_tokens")
+        raise NoLabels("no labels: the LLM gave no usable scene; check llm.model and llm.max_tokens")
     return candidates
 
 
@@ -67,9 +67,7 @@ def find_scenes(
             pairs[tuple(context), scene] += Fraction(1, rank)
         tried, passed = tried + shard_tried, passed + len(shard_pairs)
     if not passed:
-        raise BFDetError(
-            f"no labels: none of {tried} scenes passed the scene gate, label.alpha={run.config.label.alpha}"
-        )
+        raise NoLabels(f"no labels: none of {tried} scenes passed the scene gate, label.alpha={run.config.label.alpha}")
     ranked = sorted(pairs, key=lambda pair: (-pairs[pair], pair))
     return {"pairs": ranked, "gates": [{"gate": "scene (alpha)", "tried": tried, "passed": passed}]}
 

@@ -12,7 +12,7 @@ import torch
 from bfdet_ray.config import Config
 from bfdet_ray.data.names import BACKGROUND_WORDS, name_key, singular, without
 from bfdet_ray.detectors import load_detector
-from bfdet_ray.errors import BFDetError
+from bfdet_ray.errors import NoLabels
 from bfdet_ray.labelling.models import Models
 from bfdet_ray.labelling.pool import Pool
 from bfdet_ray.labelling.survey import Survey, survey_names
@@ -66,7 +66,7 @@ def build_vocabulary(
         for step, (gate, value) in enumerate([("min_name_score", least), ("merge_ratio", label.merge_ratio)]):
             gates.append({"gate": f"name ({gate})", "tried": counts[step], "passed": counts[step + 1]})
             if not counts[step + 1] and not label.vocabulary:
-                raise BFDetError(
+                raise NoLabels(
                     f"no labels: none of {counts[step]} new names passed the name gate, label.{gate}={value}"
                 )
     pool.write(folder)

@@ -34,6 +34,7 @@ OWNED = (
     "cache",
     "logs",
     "tensorboard",
+    "ablations",
 )
 
 
@@ -56,11 +57,12 @@ class Stage:
 class Run:
     """Starts Ray only when a stage needs it, and stops it on leaving the `with` block."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, within: Run | None = None) -> None:
+        """A run `within` another uses that one's cluster and cache."""
+        self.config, self._outer = config, within
         self.folder = config.output
         # Backbone features and the LLM's answers.
-        self.cache = f"{config.stages or self.folder}/cache"
+        self.cache: str = within.cache if within else f"{config.stages or self.folder}/cache"
         self.log: str | None = None
         # The latest stage of each name that this command has made or found.
         self.done: dict[str, Stage] = {}
@@ -76,6 +78,8 @@ class Run:
 
     @cached_property
     def cluster(self) -> Capacity:
+        if self._outer:
+            return self._outer.cluster
         self.log = f"{self.folder}/logs/ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
         local = self.log
         if "://" in self.log:  # Object stores cannot be appended to.

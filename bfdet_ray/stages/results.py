@@ -20,6 +20,7 @@ from bfdet_ray.stages.labelling import REPORT_FILE, LabellingStages
 
 if TYPE_CHECKING:
     from bfdet_ray.detectors.protocol import Detector
+    from bfdet_ray.evaluation.batches import Floats
     from bfdet_ray.training.job import Job
 
 MODEL_FILE = f"model/{CARD}"
@@ -55,12 +56,12 @@ class ResultStages(LabellingStages):
 
     @cached_property
     def predictions(self) -> Stage | None:
-        return self.val_index and self._predict("predictions", ModelFiles(self.model.folder, self.model.key))
+        return self._predict("predictions", ModelFiles(self.model.folder, self.model.key)) if self.val_index else None
 
     @cached_property
     def base_scores(self) -> Row | None:
         """The detector's scores before it saw a pseudo-label."""
-        return self.val_index and self._score("base-scores", self._predict("base-predictions", self.weights))
+        return self._score("base-scores", self._predict("base-predictions", self.weights)) if self.val_index else None
 
     @cached_property
     def metrics(self) -> Row:
@@ -72,6 +73,13 @@ class ResultStages(LabellingStages):
         metrics["trained_on_validation"] = bool(self.in_validation) and not self.held_back
         storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
         return metrics
+
+    def resampled_scores(self) -> dict[str, Floats]:
+        """AP50 by group of classes: on all the validation photos, and then on each bootstrap sample."""
+        from bfdet_ray.evaluation.metrics import resampled_scores
+
+        assert self.val_index and self.predictions
+        return resampled_scores(self.val_index, self.predictions, self.known, self.held_out)
 
     def _predict(self, name: str, model: ModelFiles) -> Stage:
         val, detector = self.val_index, self.config.detector

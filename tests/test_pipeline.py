@@ -67,8 +67,8 @@ def test_validation_photos_are_labelled_but_not_trained_on(run):
 
 def test_the_report_keeps_text_as_text(run):
     page = Path(run.report).read_text()
-    assert "&lt;script&gt;café #1.png" in page and "&lt;b&gt;flag" in page and "cut.jpg" in page
-    assert "<script" not in page and "<b>flag" not in page and "http:" not in page
+    assert r"\u003cscript\u003ecaf\u00e9 #1.png" in page and r"\u003cb\u003eflag" in page and "cut.jpg" in page
+    assert page.count("<script") == 2 and "<b>flag" not in page and "http:" not in page
 
 
 def test_the_saved_settings_rerun_it_without_a_cluster(run, monkeypatch, capsys):

@@ -21,7 +21,9 @@ def draw_ablations(rows: list[Row], sweeps: list[str]) -> bytes:
     figure, by_name = Figure(figsize=(10, 7), layout="constrained"), {row["name"]: row for row in rows}
     upper, lower = figure.subplots(2, 2, sharey=True)
     for axes, (title, names) in zip(upper, PANELS.items(), strict=True):
-        _draw(axes, title, {name.replace(" ", "\n", 1): by_name[name] for name in names}, joined=False)
+        _draw(
+            axes, title, {name.replace(" ", "\n", 1): by_name[name] for name in names if name in by_name}, joined=False
+        )
     for axes, key in zip(lower, sweeps, strict=True):
         swept = sorted((row for row in rows[1:] if set(row["settings"]) <= {key}), key=lambda row: row[key])
         _draw(axes, f"{key} (Figure 6)", {f"{row[key]:g}": row for row in swept}, joined=True)

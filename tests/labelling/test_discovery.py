@@ -114,6 +114,31 @@ def test_guided_mode_with_clip_matching_needs_no_llm(label, llm):
     assert len(llm.requests) == asked
 
 
+def test_a_second_round_asks_about_the_new_labels_and_finds_more(label, llm, monkeypatch):
+    near_cup = listing(SCENES, "saucer")
+    monkeypatch.setattr(llm, "answer", lambda asked: (near_cup if "cup" in asked else listing(SCENES, "cup"))(asked))
+    assert set(dict(label("seed=7"))) == {"cup"}
+    assert dict(label("seed=7", "label.second_round=true"))["saucer"]["evidence"]["suggestion"]["context"] == ["cup"]
+
+
+def test_the_ablations_change_the_scene(label):
+    def scenes(choice):
+        settings = f"label.scene_choice={choice}", "label.max_scenes=1", "label.pool=region", "label.beta=0"
+        return dict(label(*settings))["cat"]["evidence"]["suggestion"]
+
+    right, wrong = scenes("masked"), scenes("wrong")
+    assert wrong["scene"] != right["scene"] and wrong["scene_score"] < 0.5 < right["scene_score"]
+    assert scenes("none")["scene"] == "a photo"
+
+
+@pytest.mark.parametrize("preset", ["fast", "best"])
+def test_each_preset_finds_the_same_objects_in_the_same_places(label, preset):
+    usual, other = (dict(label("label.vocabulary=cat,cup", *more)[::-1]) for more in ([], [f"label.preset={preset}"]))
+    for name in ("cat", "cup"):
+        assert other[name]["bbox"] == pytest.approx(usual[name]["bbox"], abs=25)
+        assert other[name]["score"] != usual[name]["score"]
+
+
 def test_a_folder_with_no_known_object_still_gets_names(label):
     labels = label("data.annotations=null", "data.known=submarine")
     assert {"cat", "saucer"} <= set(dict(labels)) and "submarine" not in dict(labels)

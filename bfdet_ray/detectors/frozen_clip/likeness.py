@@ -28,10 +28,10 @@ def along_axes(look: Tensor, reach: int) -> Tensor:
     offsets = torch.arange(side, device=look.device)[:, None] + torch.arange(2 * reach + 1, device=look.device)
 
     def in_rows(rows: Tensor) -> Tensor:
-        cosines = F.pad(GAIN * rows @ rows.transpose(2, 3), (reach, reach), value=-1)
+        cosines = F.pad(GAIN * (rows @ rows.transpose(2, 3)), (reach, reach), value=-1)
         return cosines.gather(3, offsets.expand(rows.shape[0], side, -1, -1))
 
-    return torch.cat([in_rows(look), in_rows(look.transpose(1, 2)).transpose(1, 2)], dim=-1)
+    return torch.cat([in_rows(look), in_rows(look.transpose(1, 2).contiguous()).transpose(1, 2)], dim=-1)
 
 
 @torch.no_grad()
@@ -45,4 +45,4 @@ def around_boxes(look: Tensor, boxes: Tensor, windows: Tensor, bins: int) -> lis
 
 def _unit(vectors: Tensor) -> Tensor:
     """In the same precision, where `normalize` under autocast would widen it."""
-    return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt().to(vectors.dtype)
+    return vectors / (torch.linalg.vector_norm(vectors, dim=-1, keepdim=True) + 1e-3).to(vectors.dtype)

@@ -62,11 +62,6 @@ def _check_present(config: Config) -> None:
     raise BFDetError(message)
 
 
-def check_classes(config: Config, known: list[str], train: Row, val: Row | None) -> None:
-    problems = class_problems(config, known, train, val if config.data.val_annotations else None)
-    Findings(problems).stop_on_errors()
-
-
 def vocabulary_findings(config: Config) -> Findings:
     """Names that no text encoder can work with."""
     findings, data = Findings(), config.data
@@ -89,7 +84,7 @@ def class_problems(config: Config, known: list[str], train: Row, val: Row | None
         problems.append("data.novel holds every built-in known name; give data.known")
     if val and not val["annotated"]:
         problems.append(f"{data.val_annotations or data.annotations} has no boxes to score against")
-    if val or train.get("checked", {}).get("split"):
+    if val or train["checked"]["split"]:
         try:
             check_evaluator(config.evaluator, (val or train)["lvis"])
         except BFDetError as error:

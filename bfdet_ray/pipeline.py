@@ -88,6 +88,6 @@ def _labelled(stages: Stages) -> dict[str, Any]:
 
 
 def _result(stages: Stages, **reached: Any) -> Result:
-    readers = stages.readers if "labels" in reached else [stages.index]
+    readers = stages.readers if "labels" in reached else [stages.inputs.train.stage]
     read, skipped = readers[-1].summary, sorted({line for stage in readers for line in stage.summary["skipped"]})
     return Result(sum(read["shard_sizes"]), stages.known, skipped, **reached)

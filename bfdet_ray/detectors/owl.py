@@ -16,8 +16,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals, Vocabulary
+from bfdet_ray.detectors.quantised import quantise
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
-from bfdet_ray.detectors.token_merging import MergingEncoder
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast
 
@@ -75,8 +75,11 @@ class OwlDetector(Detector):
         return F.normalize(each.unflatten(0, (len(names), len(TEMPLATES))).sum(1), dim=-1)
 
     def hurry(self) -> bool:
-        vision = self.towers.vision_model
-        vision.encoder = MergingEncoder(vision.encoder.layers)
+        # Without these instructions, or on a GPU, integers are no faster.
+        if self.device.type != "cpu" or not torch.cpu._is_vnni_supported():
+            return False
+        quantise(self.towers.vision_model.encoder)
+        self.model.set_attn_implementation("eager")  # On a CPU the fused kernel is slower at this length.
         return True
 
     def preprocess(self, image: Image.Image, side: int | None = None) -> Tensor:

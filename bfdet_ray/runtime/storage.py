@@ -19,6 +19,7 @@ from bfdet_ray.runtime import s3
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
+_LOCAL = fs.LocalFileSystem()
 
 
 def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
@@ -34,7 +35,7 @@ def resolve(location: str) -> tuple[fs.FileSystem, str]:
     """The file system and path. Only the bucket is parsed as a URI, so that `#`, `?` and `%` stay in file names."""
     scheme, is_uri, rest = location.partition("://")
     if not is_uri or location.startswith("/"):
-        return fs.LocalFileSystem(), str(Path(location).absolute())
+        return _LOCAL, location if location.startswith("/") else str(Path(location).absolute())
     bucket, _, path = rest.partition("/")
     filesystem, root = _bucket(f"{scheme}://{bucket or '/'}")
     return filesystem, f"{root.rstrip('/')}/{path}"
@@ -62,12 +63,15 @@ def list_files(folder: str) -> dict[str, str]:
     """Each file's path below `folder`, sorted, with a stamp that changes when the file does."""
     filesystem, path = resolve(folder)
     entries = filesystem.get_file_info(fs.FileSelector(path, recursive=True))
+    start, stamps = len(path.rstrip("/")), {}
     try:
-        stamps = {str(PurePosixPath(entry.path).relative_to(path)): _stamp(entry) for entry in entries if entry.is_file}
+        while entries:  # Each entry is freed as it is read, since a folder may hold millions.
+            if (entry := entries.pop()).is_file:
+                stamps[entry.path[start:].lstrip("/")] = _stamp(entry)
     except UnicodeDecodeError as error:
         name = error.object.decode(errors="backslashreplace")
         raise BFDetError(f"the file name {name} is not UTF-8: rename the file") from None
-    return dict(sorted(stamps.items()))
+    return {name: stamps[name] for name in sorted(stamps)}
 
 
 def stamps(location: str | None) -> dict[str, str]:

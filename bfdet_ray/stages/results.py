@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from bfdet_ray.checks import check_classes, check_locations
+from bfdet_ray.checks import check_locations
 from bfdet_ray.data.names import without
 from bfdet_ray.detectors import check_installed, load_detector
 from bfdet_ray.runtime import storage
@@ -34,8 +34,8 @@ class ResultStages(LabellingStages):
         check_access(config)
         check_locations(config)
         check_installed(config.detector.kind)
-        check_classes(config, self.known, self.index.summary, self.val_index.summary if self.val_index else None)
         # Reading these inputs checks them.
+        _ = self.inputs
         _ = self.weak_index, config.train.labels and self.matches, config.data.teacher_vectors and self.teacher
         _ = config.detector.is_strict and self.origin
         if config.label.review:

@@ -95,7 +95,13 @@ def seconds(step: Callable, batches: list) -> float:
 
 def main(coco_mini: str, output: str, *overrides: str) -> None:
     novel = ",".join(json.loads(Path(coco_mini, "classes.json").read_text())["novel"])
-    data = [f"data.root={coco_mini}", "data.images=images", "data.annotations=train_known.json", f"data.novel={novel}"]
+    data = [
+        f"data.root={coco_mini}",
+        "data.images=images",
+        "data.annotations=train_known.json",
+        f"data.novel={novel}",
+        "data.val_share=0",
+    ]
     for kind in ZOO:
         own = [
             f"detector.kind={kind}",

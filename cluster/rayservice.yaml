@@ -11,7 +11,7 @@ spec:
       port: 8000
     applications:
       - name: llm
-        route_prefix: /
+        route_prefix: /v1
         import_path: bfdet_ray.llm.service:application
         runtime_env:
           py_executable: /opt/vllm/bin/python

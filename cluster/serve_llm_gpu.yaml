@@ -6,7 +6,7 @@ http_options:
   port: 8000
 applications:
   - name: bfdet-llm
-    route_prefix: /
+    route_prefix: /v1
     import_path: bfdet_ray.llm.service:application
     runtime_env:
       py_executable: /opt/vllm/bin/python

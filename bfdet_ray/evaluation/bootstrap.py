@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import hotcoco
 import numpy as np
 
 from bfdet_ray.evaluation.batches import Batch, Floats
-from bfdet_ray.evaluation.fast import FastEvaluator
 
 RESAMPLES = 1000
 RECALLS = np.linspace(0, 1, 101)
@@ -31,21 +31,30 @@ def resampled_ap50(
     batches: Iterable[Batch], classes: int, groups: Mapping[str, Sequence[int]], lvis: bool = False
 ) -> dict[str, Floats]:
     """For each group of class numbers: its AP50 on all photos, then on each resample. The boxes are matched once."""
-    evaluator, images = FastEvaluator(classes, "bbox", lvis), []
+    cells: dict[int, list[dict]] = {number: [] for number in range(1, classes + 1)}
+    images = []
     for batch in batches:
-        evaluator.add(batch)
         images += [image["id"] for image in batch.images]
+        for cell in _matches(batch, classes, lvis):
+            cells[cell["category_id"]].append(cell)
     counts = np.random.default_rng(0).multinomial(len(images), np.full(len(images), 1 / len(images)), RESAMPLES)
     weights = dict(zip(sorted(images), np.vstack([np.ones(len(images)), counts]).T.astype(np.float32), strict=True))
-    cells: dict[int, list[dict]] = {number: [] for number in range(1, classes + 1)}
-    for cell in evaluator.matches():
-        cells[cell["category_id"]].append(cell)
     by_class = {number: _class_ap50(own, weights) for number, own in cells.items()}
     nothing = np.full(RESAMPLES + 1, np.nan)
     return {
         name: np.ma.masked_invalid([nothing, *(by_class[number] for number in members)]).mean(0).filled(np.nan)
         for name, members in groups.items()
     }
+
+
+def _matches(batch: Batch, classes: int, lvis: bool) -> list[dict]:
+    """COCO's `evalImgs` for objects of any size: each photo's matches for each class."""
+    objects = [{key: each[key] for key in each if key != "segmentation"} for each in batch.truth]
+    categories = [{"id": number, "name": str(number)} for number in range(1, classes + 1)]
+    truth = hotcoco.COCO({"images": batch.images, "categories": categories, "annotations": objects})
+    evaluation = hotcoco.COCOeval(truth, truth.loadRes(batch.found), "bbox", lvis_style=lvis)
+    evaluation.evaluate()
+    return [cell for cell in evaluation.eval_imgs if cell and cell["aRng"][0] == 0 and cell["aRng"][1] > 96**2]
 
 
 def _class_ap50(cells: list[dict], weights: dict[int, np.ndarray]) -> Floats:

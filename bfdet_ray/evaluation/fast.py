@@ -40,11 +40,6 @@ class FastEvaluator:
         assert evaluation.eval is not None
         return evaluation.eval["precision"][..., -1], evaluation.eval["recall"]
 
-    def matches(self) -> list[dict]:
-        """COCO's `evalImgs` for objects of any size: each photo's matches for each class."""
-        cells = [cell for cell in self.stream.finalize().eval_imgs if cell]
-        return [cell for cell in cells if cell["aRng"][0] == 0 and cell["aRng"][1] > 96**2]
-
     def _federated(self, batch: Batch) -> Batch:
         """What lvis scores: each photo's best detections, of the classes that were checked in it.
 

@@ -14,20 +14,20 @@ DEFAULT_PORT = 8000
 SHORTEST_KEY = 16
 
 
-def api_key() -> str:
+def api_key(variable: str = KEY_VARIABLE) -> str:
     """A key that was read from a file often ends in a line break, which no header may hold."""
-    return os.environ.get(KEY_VARIABLE, "").strip()
+    return os.environ.get(variable, "").strip()
 
 
 def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
 
 
-def key_digest(host: str) -> str | None:
+def key_digest(host: str, variable: str = KEY_VARIABLE) -> str | None:
     """What a service on `host` checks keys against. The key itself never leaves this process."""
-    key = api_key()
+    key = api_key(variable)
     if not _is_loopback(host) and len(key) < SHORTEST_KEY:
-        raise BFDetError(f"serving on {host} needs a key of {SHORTEST_KEY} characters or more in {KEY_VARIABLE}")
+        raise BFDetError(f"serving on {host} needs a key of {SHORTEST_KEY} characters or more in {variable}")
     return digest(key) if key else None
 
 

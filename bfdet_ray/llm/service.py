@@ -54,11 +54,11 @@ def deploy(name: str, arguments: ServiceArguments, owner: str | None = None, key
         else:
             _run(name, arguments, owner, key_digest)
     except (RuntimeError, RayError) as error:
-        cause = last_line(RuntimeError(_failure(name) or error))
+        cause = last_line(RuntimeError(failure(name) or error))
         raise BFDetError(f"the LLM {arguments.model} did not start: {cause}") from error
 
 
-def _failure(name: str) -> str | None:
+def failure(name: str) -> str | None:
     """Serve's own error says only which deployment failed."""
     status = serve.status().applications.get(name)
     deployments = status.deployments.values() if status else []
@@ -66,7 +66,7 @@ def _failure(name: str) -> str | None:
 
 
 def _run(name: str, arguments: ServiceArguments, owner: str | None, key_digest: str | None) -> None:
-    serve.run(build(arguments, owner, key_digest), name=name, route_prefix=None if owner else "/")
+    serve.run(build(arguments, owner, key_digest), name=name, route_prefix=None if owner else "/v1")
 
 
 def controller() -> Any:

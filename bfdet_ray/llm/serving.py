@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from bfdet_ray.config import ClusterConfig
 from bfdet_ray.config.labelling import CPU_LLM, GPU_LLM, Engine
-from bfdet_ray.errors import BFDetError, describe, last_line
+from bfdet_ray.errors import BFDetError, describe
+from bfdet_ray.llm.applications import listen, stop
 from bfdet_ray.llm.arguments import ServiceArguments
 from bfdet_ray.llm.listening import DEFAULT_PORT, LOOPBACK, key_digest
 from bfdet_ray.runtime.capacity import Capacity
@@ -56,7 +57,7 @@ def serve_llm(
             ).pinned()
         except ValidationError as error:
             raise BFDetError(describe(error)) from None
-        _listen(host, port)
+        listen(host, port, NAME)
         try:
             service.deploy(NAME, arguments, key_digest=digest)
         except BFDetError:
@@ -67,38 +68,8 @@ def serve_llm(
 
 def stop_llm(address: str | None = None) -> bool:
     """Delete what `serve_llm` left on a running cluster. Says whether there was anything."""
-    with connect(ClusterConfig(address=address)):
-        from ray import serve
-
-        from bfdet_ray.llm import service
-
-        running = bool(service.controller()) and NAME in serve.status().applications
-        if running:
-            serve.delete(NAME)
-        return running
+    return stop(NAME, address)
 
 
 def _room(capacity: Capacity) -> int:
     return capacity.llm_gpus or capacity.gpus or max(1, capacity.cpus // capacity.cpus_per_node)
-
-
-def _listen(host: str, port: int) -> None:
-    """A cluster's Serve has one address, which can be changed only by starting it again."""
-    from ray import serve
-    from ray.exceptions import RayError
-
-    from bfdet_ray.llm import service
-
-    if client := service.controller():
-        now = client.http_config
-        listening = bool(client.get_serve_details()["proxies"])
-        if listening and (now.host, now.port) == (host, port):
-            return
-        if others := sorted(set(serve.status().applications) - {NAME}):
-            where = f"listens on {now.host}, port {now.port}" if listening else "has no HTTP port"
-            raise BFDetError(f"Ray Serve {where}, and that cannot change while it runs {', '.join(others)}")
-        serve.shutdown()
-    try:
-        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-    except (RayError, RuntimeError, TimeoutError) as error:
-        raise BFDetError(f"cannot listen on {host}, port {port}: {last_line(error)}") from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TextIO
 
 from tqdm import tqdm
@@ -47,9 +47,12 @@ def divert_output(log: IO[bytes]) -> Iterator[None]:
             yield
         finally:
             _terminal = None
-            for stream in streams:
-                stream.flush()
-            for descriptor, copy in saved.items():
-                os.dup2(copy, descriptor)
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                for stream, (descriptor, copy) in zip(streams, saved.items(), strict=True):
+                    with suppress(OSError):
+                        stream.flush()
+                    os.dup2(nowhere.fileno(), descriptor)  # For what a full disk would not take.
+                    stream.flush()
+                    os.dup2(copy, descriptor)
     for copy in saved.values():
         os.close(copy)

@@ -10,8 +10,8 @@ from bfdet_ray.config import ClusterConfig, absolute
 from bfdet_ray.detectors import check_installed
 from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.llm import listening
-from bfdet_ray.llm import serving as llm_serving
-from bfdet_ray.llm.listening import DEFAULT_PORT, LOOPBACK, SHORTEST_KEY
+from bfdet_ray.llm.applications import listen, stop
+from bfdet_ray.llm.listening import DEFAULT_PORT, LOOPBACK
 from bfdet_ray.runtime.cluster import connect
 from bfdet_ray.runtime.model_folder import open_model_folder
 
@@ -22,7 +22,7 @@ MAX_REQUESTS = 64
 
 
 def api_key() -> str:
-    return os.environ.get(KEY_VARIABLE, "").strip()
+    return listening.api_key(KEY_VARIABLE)
 
 
 @contextmanager
@@ -44,8 +44,7 @@ def serve_detector(
         raise BFDetError(f"{port} is not a port")
     if min(replicas, max_requests) < 1:
         raise BFDetError("the replicas and the most requests must each be 1 or more")
-    if not listening._is_loopback(host) and len(api_key()) < SHORTEST_KEY:
-        raise BFDetError(f"serving on {host} needs a key of {SHORTEST_KEY} characters or more in {KEY_VARIABLE}")
+    key_digest = listening.key_digest(host, KEY_VARIABLE)
     files, card = open_model_folder(absolute(str(model)))
     check_installed(card["kind"])
     with connect(ClusterConfig(address=address)) as capacity:
@@ -53,18 +52,17 @@ def serve_detector(
         from ray._common.network_utils import build_address
         from ray.exceptions import RayError
 
-        from bfdet_ray.llm.service import _failure
+        from bfdet_ray.llm.service import failure
         from bfdet_ray.shipping import service
 
         if replicas > (room := capacity.gpus or capacity.cpus):
             unit = "GPU" if capacity.gpus else "CPU"
             raise BFDetError(f"{replicas} replicas need a {unit} each, and the cluster has {room}")
-        _listen(host, port)
-        key_digest = listening.digest(api_key()) if api_key() else None
+        listen(host, port, NAME)
         try:
             serve.run(service.build(files.source, card, capacity, replicas, max_requests, key_digest), name=NAME)
         except (RuntimeError, RayError) as error:
-            cause = last_line(RuntimeError(_failure(NAME) or error))
+            cause = last_line(RuntimeError(failure(NAME) or error))
             serve.delete(NAME)
             raise BFDetError(f"the detector {files.source} did not start: {cause}") from error
         yield f"http://{build_address(host, port)}"
@@ -72,25 +70,4 @@ def serve_detector(
 
 def stop_detector(address: str | None = None) -> bool:
     """Delete what `serve_detector` left on a running cluster. Says whether there was anything."""
-    with connect(ClusterConfig(address=address)):
-        from ray import serve
-
-        from bfdet_ray.llm.service import controller
-
-        running = bool(controller()) and NAME in serve.status().applications
-        if running:
-            serve.delete(NAME)
-        return running
-
-
-def _listen(host: str, port: int) -> None:
-    """Serve's one address may be moved for an earlier detector, but not from under the LLM."""
-    from ray import serve
-
-    from bfdet_ray.llm.service import controller
-
-    if (client := controller()) and (now := (client.http_config.host, client.http_config.port)) != (host, port):
-        if others := sorted(set(serve.status().applications) - {NAME}):
-            raise BFDetError(f"Ray Serve is on {now[0]}, port {now[1]}, which cannot change while it runs {others[0]}")
-        serve.shutdown()
-    llm_serving._listen(host, port)
+    return stop(NAME, address)

@@ -98,7 +98,7 @@ def progress_bar(title: str, steps: int, file: str) -> Iterator[None]:
         progress = storage.read_json(file)
         if not progress["losses"] or not bar.n:  # A start or a restart, from which the time left is estimated.
             bar.initial = bar.n = bar.last_print_n = progress["step"]
-            bar.start_t = time.time()
+            bar.start_t = bar.last_print_t = time.time()  # With an earlier print, tqdm would not end its line.
         if progress["losses"]:
             bar.set_postfix(loss=progress["losses"][-1].get("total"), refresh=False)
         bar.update(progress["step"] - bar.n)

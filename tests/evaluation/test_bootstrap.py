@@ -26,6 +26,7 @@ def test_a_case_worked_by_hand():
         100 * (51 + 50 * 2 / 3) / 101,
     )
     assert (scores["one"][0], scores["all"][0]) == pytest.approx((first, first / 2))
+    assert resampled(truth, [], 2, {"one": [1]})["one"][0] == 0
     assert np.isnan(scores["absent"]).all()
     assert Estimate.of(scores["all"])[:2] == (round(first / 2, 2), 0)
 

@@ -28,6 +28,7 @@ def cloud(server, photos, annotations, tiny, tmp_path_factory):
     with rig(server, folder) as made:
         data, model = made.upload(images, "photos"), made.upload(tiny, "tiny")
         settings = f"""data.images={data} data.annotations={data}/train.json data.novel=cat,cup detector.weights={model}
+            data.val_share=0
             precision=float32 label.vocabulary=cat,cup label.min_score=0.02 label.rivals=false train.cache_gb=0
             train.workers=2 train.batch_size=2 train.steps={STEPS} train.checkpoint_every=40 train.augment=flip"""
         yield made, settings.split()

@@ -45,7 +45,7 @@ HEADS_FILE = "heads.safetensors"
 # Of the best cells' boxes, this many distinct ones are refined, and then this many are named.
 CELLS, REFINED, NAMED = 400, 96, 64
 REFINEMENTS = 2
-DISTINCT_IOU, POSITIVE_IOU = 0.7, 0.5
+DISTINCT_IOU, POSITIVE_IOU, APART_IOU = 0.7, 0.5, 0.3
 # Between these expected IoUs, a box without an annotation turns from background into a likely object.
 DOUBT = (0.5, 0.7)
 # Frozen CLIP's share of a score at test time, for a known name and for any other (F-VLM's).
@@ -189,7 +189,7 @@ class FrozenClipDetector(Detector):
     ) -> dict[str, Tensor]:
         logits, own = cells.logits[image], cells.boxes[image]
         with torch.no_grad():  # Only the likeliest cells have a loss worth lifting.
-            unexplained = doubt * (F.pad(box_iou(boxes, target.boxes), (0, 1)).amax(1) < 0.3)
+            unexplained = doubt * (F.pad(box_iou(boxes, target.boxes), (0, 1)).amax(1) < APART_IOU)
             best = logits.topk(min(CELLS, len(logits))).indices
             shared = (paired_iou(own[best, None], boxes) > POSITIVE_IOU) * unexplained
             cell_doubt = torch.zeros_like(logits).index_put_([best], shared.amax(1))
@@ -204,9 +204,12 @@ class FrozenClipDetector(Detector):
         overlaps, nearest = F.pad(box_iou(boxes, objects), (0, 1)).max(1)
         positive, background = overlaps > POSITIVE_IOU, logits.shape[1]
         classes = F.pad(torch.cat([target.classes, target.pseudo_classes]), (0, 1))[nearest]
+        # Most objects of a new name have no label, so a box far from every object says nothing against those names.
+        is_new = torch.arange(background, device=logits.device) >= len(self.course.known)
+        logits = logits.masked_fill((overlaps < APART_IOU)[:, None] & is_new, -torch.inf)
         errors = F.cross_entropy(F.pad(logits, (0, 1)), classes.where(positive, background), reduction="none")
         pseudo = positive & (nearest >= len(target.boxes))
-        weights = torch.where(positive, 1.0, (1 - doubt * (overlaps < 0.3)) * ~target.excuses(boxes)) * ~pseudo
+        weights = torch.where(positive, 1.0, (1 - doubt * (overlaps < APART_IOU)) * ~target.excuses(boxes)) * ~pseudo
         losses = {"class": (errors * weights).mean()}
         if self.course.learned and self.course.pseudo_losses:
             losses[PSEUDO_LOSS] = (errors * pseudo).mean()

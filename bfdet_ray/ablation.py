@@ -14,6 +14,7 @@ from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
 from bfdet_ray.stages import Stages
+from bfdet_ray.training.unfinished import check_resumable
 
 CONTROL = "control"
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -23,7 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no object reasoning": {"beta": 0.0},
     "no mask": {"scene_choice": "unmasked"},
     "wrong scene": {"scene_choice": "wrong"},
-    "literal equations": {"scale": 1.0, "centred": False, "rivals": False},
+    "literal equations": {"scale": 1.0, "centred": False, "rivals": False, "scene_prior": 0.0},
 }
 SWEEPS = {"alpha": (0.2, 0.9, 0.99), "beta": (0.8, 0.95)}
 
@@ -39,14 +40,14 @@ def ablate(config: Config) -> str:
         (stages := Stages(run)).check()
         if not stages.val_index:
             raise BFDetError("the ablations are scored on data.val_annotations, which is not set")
-        with _variant(run, CONTROL, "train", {"bfdet_weight": 0.0}) as own:
+        with _variant(run, CONTROL, {"rounds": 0}, {"bfdet_weight": 0.0}) as own:
             control = own.resampled_scores()
         rows = [{"name": CONTROL, "labels": 0, "ap50": _estimates(control)}]
         for name, settings in variants.items():
             label = config.label.model_copy(update=settings)
             row: Row = {"name": name, "settings": settings, "alpha": label.alpha, "beta": label.beta}
             try:
-                with _variant(run, name, "label", settings) as own:
+                with _variant(run, name, settings, {}) as own:
                     scores, counts = own.resampled_scores(), own.labels.summary["counts"]
             except NoLabels as error:
                 rows.append(row | {"labels": 0, "failure": str(error)})
@@ -56,22 +57,27 @@ def ablate(config: Config) -> str:
                 row | {"labels": sum(counts.values()), "names": len(counts), "ap50": _estimates(scores), "gain": gains}
             )
         folder = f"{config.output}/ablations"
-        storage.write_json(f"{folder}/results.json", {**config.provenance, "seed": config.seed, "variants": rows})
+        storage.write_json(
+            f"{folder}/results.json",
+            {**config.provenance, "seed": config.seed, "merge": config.detector.merge, "variants": rows},
+        )
         storage.write_bytes(f"{folder}/figures.svg", draw_ablations(rows, list(SWEEPS)))
     return f"{folder}/figures.svg"
 
 
 @contextmanager
-def _variant(run: Run, name: str, section: str, settings: Row) -> Iterator[Stages]:
+def _variant(run: Run, name: str, label: Row, train: Row) -> Iterator[Stages]:
     console.say(f"ablation: {name}")
     config = run.config
     changes = {
-        section: getattr(config, section).model_copy(update=settings),
+        "label": config.label.model_copy(update=label),
+        "train": config.train.model_copy(update=train),
         "output": f"{config.output}/ablations/{name.replace(' ', '-')}",
         "stages": config.stages or f"{config.output}/stages",
     }
     with Run(config.model_copy(update=changes), within=run) as own:
         own.claim_folder()
+        check_resumable(own.config)
         own.save_config()
         yield Stages(own)
 

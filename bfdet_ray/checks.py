@@ -41,11 +41,11 @@ def check_locations(config: Config) -> None:
             raise BFDetError(f"{key} is in this run's own {folder}/, which it would overwrite: set another output")
     if "/runtime_resources/working_dir_files/" in config.output:
         raise BFDetError("output is in the job's temporary working directory, which Ray deletes: give a whole path")
-    for source in (config.detector.weights, config.vlm.model, config.llm.model):
-        if source and source.startswith("/") and not (source == config.llm.model and config.llm.url):
+    for key, source in config.model_sources.items():
+        if source.startswith("/"):
             pin(source)
-    if config.vlm.model.startswith("/") and not storage.exists(f"{config.vlm.model}/open_clip_config.json"):
-        raise BFDetError(f"vlm.model={config.vlm.model} is not an open_clip model")
+            if key.startswith("vlm.") and not storage.exists(f"{source}/open_clip_config.json"):
+                raise BFDetError(f"{key}={source} is not an open_clip model")
 
 
 def _check_present(config: Config) -> None:

@@ -60,7 +60,7 @@ def evaluate(config: Config) -> Result:
 
 
 def report(config: Config) -> Result:
-    """Write `report.html`. It trains nothing, and shows the metrics if they are up to date."""
+    """Write `report.html`. It trains only for `label.rounds`, and shows the metrics if they are up to date."""
     with _stages(config) as stages:
         return _result(stages, **_labelled(stages), report=stages.write_report())
 

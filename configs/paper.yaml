@@ -9,6 +9,8 @@ label:
   matcher: clip
   omega: 0.6
   scene_prior: 0
+  part_share: 1
+  min_score: 0.5
 base:
   workers: 8
   warm_up: 1000

@@ -26,7 +26,7 @@ def config(cluster, photos, annotations, tiny_clips, tmp_path_factory):
 
 def test_a_round_of_self_training_relabels_with_the_trained_detector(config):
     first = Path(bfdet_ray.label(config()).labels).read_text()
-    result = bfdet_ray.run(config("label.rounds=1"))
+    result = bfdet_ray.run(config("label.rounds=1", "train.workers=2"))
     stages = Path(result.model).parent / "stages"
     [earlier] = stages.glob("labels-*/coco.json")
     assert earlier.read_text() == first != Path(result.labels).read_text()

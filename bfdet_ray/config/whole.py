@@ -100,6 +100,20 @@ class Config(Section):
         return self
 
     @property
+    def model_sources(self) -> dict[str, str]:
+        """Each model that is set, by its key."""
+        sources = {
+            f"detector.{key}": getattr(self.detector, key)
+            for key in ("weights", "proposer", "clip", "backbone_weights")
+        }
+        sources |= {
+            "vlm.model": self.vlm.model,
+            "vlm.dense": self.vlm.dense,
+            "llm.model": not self.llm.url and self.llm.model,
+        }
+        return {key: source for key, source in sources.items() if source}
+
+    @property
     def provenance(self) -> dict[str, str]:
         """What every result records about how it was made. Labels from elsewhere may know the novel classes."""
         kind = "captions" if self.data.captions else "image_labels"

@@ -77,7 +77,7 @@ def report_skipped(skipped: list[str], total: int, max_unreadable: float, earlie
     for line in skipped[:MOST_NAMED]:
         console.say(f"skipped {line}")
     if len(skipped) > MOST_NAMED:
-        console.say(f"skipped {len(skipped) - MOST_NAMED} more images, which the report lists")
+        console.say(f"skipped {len(skipped) - MOST_NAMED} more images, which the output lists")
 
 
 def _records(contents: Contents) -> Iterator[Row]:

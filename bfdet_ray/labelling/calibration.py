@@ -32,7 +32,7 @@ def outcomes(boxes: Tensor, scores: Tensor, same_name: Tensor, annotated: Tensor
 
 
 def calibrated_cut(counts: np.ndarray) -> float | None:
-    """The lowest score from which the boxes have `PRECISION`, if enough of them do."""
+    """The lowest right box's score from which the boxes have `PRECISION`, if enough of them do."""
     wrong, right = counts[:, ::-1].cumsum(1)[:, ::-1]
-    sound = np.flatnonzero((right >= FEWEST_RIGHT) & (right >= PRECISION * (wrong + right)))
+    sound = np.flatnonzero((counts[1] > 0) & (right >= FEWEST_RIGHT) & (right >= PRECISION * (wrong + right)))
     return int(sound[0]) / BINS if len(sound) else None

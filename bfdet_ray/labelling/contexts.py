@@ -21,7 +21,8 @@ def add_contexts(label: LabelConfig, regions: Stage, matches: Stage, known: list
                 each["name"] for each in cut(found[row["image_id"]]["labels"], matches.summary["cut"])
             )
             best = without(names, known)[: label.max_regions - 1]
-            row["regions"] += [row["regions"][0] | {"context": [name]} for name in best]
+            photo = row["regions"][0]  # Its mask would hide the very object that is now the context.
+            row["regions"] += [photo | {"context": [name], "masked": photo["whole"]} for name in best]
             new.update(best)
         storage.write_rows(storage.shard_path(folder, shard), rows, CONTEXTS)
     added = [[name] for name in sorted(new)]

@@ -34,7 +34,8 @@ def match_boxes(run: Run, index: Stage, regions: Stage, objects: Stage | None, v
     gates = [
         {"gate": gate, "tried": int(counts[step]), "passed": int(counts[step + 1])} for step, gate in enumerate(GATES)
     ]
-    cut = calibrated_cut(trials)
+    # An LVIS photo is not annotated for every class, so a right box may have no annotation.
+    cut = None if index.summary["lvis"] else calibrated_cut(trials)
     return {
         "gates": gates,
         "shard_sizes": regions.summary["shard_sizes"],
@@ -92,6 +93,7 @@ class Matcher:
         same_name = columns[:, None] == torch.tensor([pool.column(name) for name in record["names"]], dtype=torch.long)
         tried, found, worth = _distinct(boxes, scores * (matched & self._is_annotated[columns]), columns)
         trials = outcomes(found, worth, same_name[tried], annotated, as_boxes(record["crowds"]))
+        trials *= bool(record["boxes"])  # A photo without a box may not have been annotated at all.
         kept, found, worth = _distinct(boxes, scores * (passed[-1] & ~repeats(boxes, annotated, same_name)), columns)
 
         labels = []

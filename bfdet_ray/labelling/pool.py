@@ -12,9 +12,9 @@ from torchvision.ops import box_iou
 from bfdet_ray.config import LabelConfig
 from bfdet_ray.data.names import name_key
 from bfdet_ray.detectors.suppression import NMS_IOU
-from bfdet_ray.labelling.packing import unpack, unpack_proposals
+from bfdet_ray.labelling.packing import pack, unpack, unpack_proposals
 from bfdet_ray.labelling.tables import POOL
-from bfdet_ray.method.matching import name_probabilities, similarities
+from bfdet_ray.method.matching import CLIP_SCALE, name_probabilities, similarities
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
@@ -56,14 +56,14 @@ class Pool:
         return Pool(names, roles, self.vectors[columns], merged)
 
     def write(self, folder: str) -> None:
-        columns = zip(self.names, self.roles, self.vectors.tolist(), strict=True)
+        columns = zip(self.names, self.roles, map(pack, self.vectors), strict=True)
         storage.write_rows(f"{folder}/pool.parquet", [dict(zip(POOL.names, row, strict=True)) for row in columns], POOL)
 
 
 def read_pool(stage: Stage) -> Pool:
     rows = storage.read_rows(f"{stage.folder}/pool.parquet")
     names, roles, vectors = ([row[column] for row in rows] for column in POOL.names)
-    return Pool(names, roles, torch.tensor(vectors), stage.summary["merged"])
+    return Pool(names, roles, unpack(b"".join(vectors), len(names)), stage.summary["merged"])
 
 
 def score_boxes(
@@ -74,7 +74,7 @@ def score_boxes(
     `prior` [N] is added to the names' logits in Eq. 11.
     """
     proposals, is_own = unpack_proposals(photo), label.matcher == "detector"
-    cosines = (similarities(proposals.vectors, names) if is_own else _clip_cosines(photo, names)) + prior / label.scale
+    cosines = (similarities(proposals.vectors, names) if is_own else _clip_cosines(photo, names)) + prior / CLIP_SCALE
     if is_own:
         scores = proposals.logits(names).sigmoid()
     else:  # CLIP cannot tell a good box from a poor one, so the detector's objectness shares the score.

@@ -38,7 +38,9 @@ def ask_scenes(
         return {context: [NO_SCENE] for context in contexts}
     chats = [scene_chat(context, label.n_bg, held_out) for context in contexts]
     answers = dict(zip(contexts, map(list, llm.ask("ask scenes", chats, label.n_q, label.n_bg)), strict=True))
-    answers[()] = sorted({scene for scenes in answers.values() for scene in scenes})
+    # A second round leaves the whole photos' scenes as they were.
+    added = set(map(tuple, regions.summary.get("added", [])))
+    answers[()] = sorted({scene for context, scenes in answers.items() if context not in added for scene in scenes})
     # Small models echo the question, and a known object is not a place.
     objects, given = {name_key(name) for name in known}, [name_key(scene) for scene in label.scenes]
     candidates = {

@@ -49,7 +49,7 @@ SUGGESTION = pa.struct(
 )
 OBJECTS = pa.schema({"image_id": pa.int64(), "suggestions": pa.list_(SUGGESTION)})
 
-POOL = pa.schema({"name": pa.string(), "role": pa.string(), "vector": FLOATS})
+POOL = pa.schema({"name": pa.string(), "role": pa.string(), "vector": VECTORS})
 
 EVIDENCE = pa.struct(
     {"name_from": pa.string(), "suggestion": SUGGESTION, "probability": pa.float32(), "rivals": SCORED}

@@ -56,14 +56,18 @@ def build_vocabulary(
         annotated = len(known) if index.summary["annotated"] else 0
         kept, merged = choose_names(survey, fixed, annotated, needed, label.merge_ratio)
         scenes = Counter(scene for _, scene in discovery[0].summary["pairs"])
+        # Where most new objects are in annotated ones, those are tables or shelves, and being in one shows nothing.
+        is_usual = survey.within[kept[fixed:]].sum() > survey.earned.diagonal()[kept[fixed:]].sum() / 2
         for column in kept[fixed:]:
             name = pool.names[column]
-            if reason := no_object(survey, column, scenes[name] >= totals[name], label.part_share):
+            if reason := no_object(survey, column, scenes[name] >= totals[name], 1 if is_usual else label.part_share):
                 # It stays as a rival, or its boxes would take the next best name.
                 pool.roles[column], dropped[name] = "background", reason
         pool = pool.only(kept, {pool.names[name]: pool.names[target] for name, target in merged.items()})
-        counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed
-        for step, (gate, value) in enumerate([("min_name_score", least), ("merge_ratio", label.merge_ratio)]):
+        counts = len(mentions), len(kept) - fixed + len(merged), len(kept) - fixed, len(kept) - fixed - len(dropped)
+        for step, (gate, value) in enumerate(
+            [("min_name_score", least), ("merge_ratio", label.merge_ratio), ("part_share", label.part_share)]
+        ):
             gates.append({"gate": f"name ({gate})", "tried": counts[step], "passed": counts[step + 1]})
             if not counts[step + 1] and not label.vocabulary:
                 raise NoLabels(

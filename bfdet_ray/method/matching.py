@@ -8,6 +8,7 @@ from torchvision.ops import box_area, box_iou
 
 from bfdet_ray.method.regions import shared_area
 
+CLIP_SCALE = 100.0
 NESTED_PENALTY = 1.5
 VOTING_IOU = 0.6
 # A box this close to an annotation is that object, whatever its name. A cat on a chair overlaps it less.
@@ -19,7 +20,7 @@ def similarities(boxes: Tensor, names: Tensor) -> Tensor:
     return torch.nn.functional.normalize(boxes, dim=-1) @ torch.nn.functional.normalize(names, dim=-1).T
 
 
-def name_probabilities(cosines: Tensor, scale: float = 100.0, allowed: Tensor | None = None) -> Tensor:
+def name_probabilities(cosines: Tensor, scale: float = CLIP_SCALE, allowed: Tensor | None = None) -> Tensor:
     """Eq. 11: a softmax [B, N] over each box's `allowed` names [B, N]. A box with none gets zeros."""
     logits = scale * cosines
     if allowed is not None:

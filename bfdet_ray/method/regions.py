@@ -8,10 +8,10 @@ from torchvision.ops import box_area
 
 
 def expand(boxes: Tensor, gamma: float = 2.0) -> Tensor:
-    """Eq. 4: boxes [N, 4] grown `gamma` times about their centres."""
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    half = (boxes[:, 2:] - boxes[:, :2]) * gamma / 2
-    return torch.cat([centres - half, centres + half], dim=1)
+    """Eq. 4: boxes [..., 4] grown `gamma` times about their centres."""
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+    half = (boxes[..., 2:] - boxes[..., :2]) * gamma / 2
+    return torch.cat([centres - half, centres + half], dim=-1)
 
 
 def shared_area(first: Tensor, second: Tensor) -> Tensor:

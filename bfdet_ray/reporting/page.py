@@ -32,6 +32,7 @@ class Facts:
     metrics: Row | None = None
     base_scores: Row | None = None
     merged: dict[str, str] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
 
 

@@ -16,10 +16,8 @@ BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"
 
 
 def check_access(config: Config) -> None:
-    detector = config.detector
-    models = detector.weights, detector.proposer, detector.clip, detector.backbone_weights, config.vlm.model
     data = [getattr(config.data, key) for key in BELOW_ROOT]
-    check_places([*data, *models, config.llm.model, config.train.labels], [config.output, config.stages])
+    check_places([*data, *config.model_sources.values(), config.train.labels], [config.output, config.stages])
 
 
 def check_places(read: Iterable[str | None] = (), written: Iterable[str | None] = ()) -> None:

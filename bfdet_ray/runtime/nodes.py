@@ -39,16 +39,8 @@ def check_local_paths(config: Config) -> None:
 
 def local_paths(config: Config) -> dict[str, str]:
     """The settings that workers open. The driver alone reads annotations and lists of names."""
-    places = {
-        "output": config.output,
-        "stages": config.stages,
-        "vlm.model": config.vlm.model,
-        "vlm.dense": config.vlm.dense,
-    }
+    places = {"output": config.output, "stages": config.stages, **config.model_sources}
     places |= {f"data.{key}": getattr(config.data, key) for key in ("images", "val_images", "weak_images")}
-    for key in ("weights", "proposer", "clip", "backbone_weights"):
-        places[f"detector.{key}"] = getattr(config.detector, key)
-    places["llm.model"] = None if config.llm.url else config.llm.model
     return {key: place for key, place in places.items() if place and place.startswith("/")}
 
 

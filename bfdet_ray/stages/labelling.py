@@ -107,16 +107,17 @@ class LabellingStages(BaseStages):
         label = self.config.label
         with ExitStack() as service:
             llm = cache(lambda: self.llm_client(service))
-            first = self._name(self.regions, llm)
-            if not (label.discovers and label.effort.second_round):
-                return first
+            discovery = self._discover(self.regions, llm)
+            if discovery and label.effort.second_round:
+                first = self._name(discovery).matches
 
-            def build(folder: str) -> Row:
-                from bfdet_ray.labelling.contexts import add_contexts
+                def build(folder: str) -> Row:
+                    from bfdet_ray.labelling.contexts import add_contexts
 
-                return add_contexts(label, self.regions, first.matches, self.known, folder)
+                    return add_contexts(label, self.regions, first, self.known, folder)
 
-            return self._name(self.run.stage("contexts", [first.matches], build), llm)
+                discovery = self._discover(self.run.stage("contexts", [first], build), llm)
+        return self._name(discovery)
 
     @property
     def discovery(self) -> tuple[Stage, Stage] | None:
@@ -160,9 +161,8 @@ class LabellingStages(BaseStages):
 
         return self.run.stage("labels", [self.reviewed, self.min_score], build, export.FILE if self.is_last else "")
 
-    def _name(self, contexts: Stage, llm: Callable[[], NameClient]) -> Naming:
-        label, discovery = self.config.label, self._discover(contexts, llm)
-        objects = discovery and discovery[1]
+    def _name(self, discovery: tuple[Stage, Stage] | None) -> Naming:
+        label, objects = self.config.label, discovery and discovery[1]
 
         def build_vocabulary(folder: str) -> Row:
             from bfdet_ray.labelling.vocabulary import build_vocabulary

@@ -31,6 +31,7 @@ class Stages(ResultStages):
             metrics=metrics,
             base_scores=base_scores,
             merged=self.vocabulary.summary["merged"] if named else {},
+            dropped=self.vocabulary.summary["dropped"] if named else {},
             skipped=list(dict.fromkeys(line for stage in readers if stage for line in stage.summary["skipped"])),
         )
         labelled = Labelled(self.index, self.matches, self.reviewed, objects, self.known, counts, self.min_score)

@@ -70,6 +70,8 @@ class ResultStages(LabellingStages):
         if self.predictions:
             scores = self._score("scores", self.predictions)
         metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
+        if self.config.detector.kind == "frozen_clip":
+            metrics["merge"] = self.config.detector.merge
         metrics["trained_on_validation"] = bool(self.in_validation) and not self.held_back
         storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)
         return metrics

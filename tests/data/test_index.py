@@ -225,7 +225,7 @@ def test_one_unreadable_image_is_always_allowed_and_a_long_list_is_cut(capsys):
     report_skipped(["bad"], 2, 0)
     assert capsys.readouterr().err == "skipped bad\n"
     report_skipped(["bad"] * (MOST_NAMED + 5), 1000, 0.1)
-    assert capsys.readouterr().err.splitlines()[MOST_NAMED:] == ["skipped 5 more images, which the report lists"]
+    assert capsys.readouterr().err.splitlines()[MOST_NAMED:] == ["skipped 5 more images, which the output lists"]
 
 
 def test_wrong_inputs_are_named(photos):

@@ -126,3 +126,18 @@ def test_on_real_clip_it_learns_known_boxes_and_a_name_from_a_pseudo_box(photos)
     assert [int(each.classes[0]) for each in found] == [0, 1, 2]
     overlaps = box_iou(torch.stack([each.boxes[0] for each in found]), torch.tensor(list(boxes.values()))).diagonal()
     assert overlaps[:2].min() > 0.7
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_trains_and_detects_on_a_gpu(tiny_clips):
+    detector, box = build(f"detector.clip={tiny_clips['resnet']}", "detector.image_size=64"), tidy(torch.rand(1, 4))
+    target = Targets((1, 1), box, torch.tensor([0]), NONE, box / 2, torch.tensor([1]))
+    sample = Sample("", Input(pixels=torch.randint(256, (3, 64, 64)).byte()), target)
+    learner = Learner(detector, Course(["person"], ["cat"]), TrainConfig(), 2)
+    assert learner.step(0, [Batch([sample], Group([target]))])["bfdet"] > 0 and detector.device.type == "cuda"
+    with torch.no_grad():
+        [found] = detector.eval().detect(
+            detector.features([sample.input.pixels]), [(9, 9)], detector.vocabulary(["cat"])
+        )
+    assert found.boxes.max() <= 9

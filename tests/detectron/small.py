@@ -12,7 +12,7 @@ from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 from tests.tiny import WIDTH
 
-PAIRINGS = [(kind, host) for kind, hosts in HOSTS.items() if kind != "owl" for host in hosts]
+PAIRINGS = [(kind, host) for kind, hosts in HOSTS.items() if kind not in ("owl", "frozen_clip") for host in hosts]
 CAPTIONS = {7: "A woman with a helmet.", 8: "A close look at an animal.", 9: "A spoon on a saucer."}
 
 

@@ -38,6 +38,7 @@ def test_an_llm_that_cannot_run_is_refused_before_base_training(cluster, small, 
         f"output={tmp_path}",
         "train.labels=null",
         f"vlm.model={tiny_clips['vit']}",
+        f"vlm.dense={tiny_clips['resnet']}",
         "llm.engine=vllm",
         "cluster.gpus=0",
     )

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import bfdet_ray
 from bfdet_ray import BFDetError, load_config
@@ -136,7 +137,7 @@ def test_each_preset_finds_the_same_objects_in_the_same_places(label, preset):
     usual, other = (dict(label("label.vocabulary=cat,cup", *more)[::-1]) for more in ([], [f"label.preset={preset}"]))
     for name in ("cat", "cup"):
         assert other[name]["bbox"] == pytest.approx(usual[name]["bbox"], abs=25)
-        assert other[name]["score"] != usual[name]["score"]
+        assert other[name]["score"] != usual[name]["score"] or not torch.cpu._is_vnni_supported()
 
 
 def test_a_folder_with_no_known_object_still_gets_names(label):

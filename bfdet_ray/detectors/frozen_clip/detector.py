@@ -21,7 +21,7 @@ from bfdet_ray.detectors.frozen_clip.geometry import distinct, paired_iou, take,
 from bfdet_ray.detectors.frozen_clip.likeness import looks_of
 from bfdet_ray.detectors.frozen_clip.proposer import Cells, PyramidProposer
 from bfdet_ray.detectors.frozen_clip.refiner import Refiner, jittered
-from bfdet_ray.detectors.frozen_clip.region_head import SCALE, RegionHead
+from bfdet_ray.detectors.frozen_clip.region_head import RegionHead
 from bfdet_ray.detectors.lessons import Course, Group, Size, Targets, Totals
 from bfdet_ray.detectors.origin import Origin
 from bfdet_ray.detectors.protocol import (
@@ -35,6 +35,7 @@ from bfdet_ray.detectors.protocol import (
 )
 from bfdet_ray.detectors.suppression import MAX_DETECTIONS, choose
 from bfdet_ray.detectors.tensors import load_exactly, read_safetensors
+from bfdet_ray.method.matching import CLIP_SCALE
 from bfdet_ray.method.regions import known_probabilities
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.devices import autocast
@@ -93,7 +94,7 @@ class FrozenClipDetector(Detector):
     def propose(self, features: Tensor, sizes: Sequence[Size], most: int | None = None) -> list[Proposals]:
         found = self._find(features, most or NAMED)
         return [
-            Proposals(boxes * boxes.new_tensor(size * 2), vectors, torch.full_like(bias, SCALE), bias, objectness)
+            Proposals(boxes * boxes.new_tensor(size * 2), vectors, torch.full_like(bias, CLIP_SCALE), bias, objectness)
             for size, (boxes, objectness, _, vectors, bias) in zip(sizes, zip(*found, strict=True), strict=True)
         ]
 
@@ -131,7 +132,7 @@ class FrozenClipDetector(Detector):
         pseudo, count = pad_sequence([each.pseudo_boxes for each in targets], batch_first=True), boxes.shape[1]
         sure = F.pad(quality, (0, pseudo.shape[1]), value=DOUBT[1])
         _, vectors, bias = self._embed(maps, torch.cat([boxes, pseudo], dim=1), sure)
-        classes = SCALE * vectors[:, :count] @ names.T + bias[:, :count, None]
+        classes = CLIP_SCALE * vectors[:, :count] @ names.T + bias[:, :count, None]
         sums: Counter = Counter()
         regions = []
         for image, target in enumerate(targets):
@@ -169,14 +170,15 @@ class FrozenClipDetector(Detector):
     def _embed(self, maps: Maps, boxes: Tensor, quality: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         frozen = self.dense.embed_boxes(maps, boxes)
         with autocast(self.device, self.precision):
-            return frozen, *self.region_head(maps, boxes, frozen, quality)
+            vectors, bias = self.region_head(maps, boxes, frozen, quality)
+        return frozen, vectors, bias
 
     def _score(self, features: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
         found, names = self._find(features, NAMED), vocabulary.vectors.T
-        chances = known_probabilities(SCALE * found.vectors @ names + found.bias[..., None], 0.0)
+        chances = known_probabilities(CLIP_SCALE * found.vectors @ names + found.bias[..., None], 0.0)
         if self.merges:
             shares = torch.where(vocabulary.known, *FROZEN_SHARES)
-            chances = chances ** (1 - shares) * (SCALE * found.frozen @ names).softmax(-1) ** shares
+            chances = chances ** (1 - shares) * (CLIP_SCALE * found.frozen @ names).softmax(-1) ** shares
         return found.boxes, chances.sqrt() * found.objectness[..., None]
 
     def _sample(self, proposed: Tensor, target: Targets) -> Tensor:

@@ -20,10 +20,6 @@ def tidy(boxes: Tensor) -> Tensor:
     return torch.cat([low, torch.maximum(boxes[..., 2:].clamp(max=1), low + SMALLEST)], dim=-1)
 
 
-def grown(boxes: Tensor, factor: float) -> Tensor:
-    return boxes + sizes(boxes) * boxes.new_tensor([-1, -1, 1, 1]) * (factor - 1) / 2
-
-
 def paired_iou(first: Tensor, second: Tensor) -> Tensor:
     """The IoU of each box with its partner. The two broadcast."""
     low, high = torch.maximum(first[..., :2], second[..., :2]), torch.minimum(first[..., 2:], second[..., 2:])

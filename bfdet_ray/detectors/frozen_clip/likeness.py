@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bfdet_ray.detectors.frozen_clip.geometry import grown
+from bfdet_ray.method.regions import expand
 from bfdet_ray.vlm.dense import Maps
 from bfdet_ray.vlm.grids import bin_weights, box_means
 
@@ -37,7 +37,7 @@ def along_axes(look: Tensor, reach: int) -> Tensor:
 @torch.no_grad()
 def around_boxes(look: Tensor, boxes: Tensor, windows: Tensor, bins: int) -> list[Tensor]:
     """Two grids [B, R, bins, bins] over the windows: cosines with the box's core, and with that less the window."""
-    core, whole = box_means(look, torch.cat([grown(boxes, CORE), windows], dim=1)).chunk(2, dim=1)
+    core, whole = box_means(look, torch.cat([expand(boxes, CORE), windows], dim=1)).chunk(2, dim=1)
     cosines = _unit(torch.cat([core, core - whole], dim=1)) @ look.flatten(1, 2).transpose(1, 2)
     down, across = (each.to(look.dtype) for each in bin_weights(windows, look.shape[1], bins))
     return [GAIN * down @ each @ across.transpose(2, 3) for each in cosines.unflatten(2, look.shape[1:3]).chunk(2, 1)]

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
-from bfdet_ray.detectors.frozen_clip.geometry import grown, sizes, tidy
+from bfdet_ray.detectors.frozen_clip.geometry import sizes, tidy
 from bfdet_ray.detectors.frozen_clip.likeness import around_boxes
 from bfdet_ray.detectors.frozen_clip.proposer import DETAIL_WIDTH, block
+from bfdet_ray.method.regions import expand
 from bfdet_ray.vlm.dense import Maps
 from bfdet_ray.vlm.grids import bin_weights, pool_grid
 
@@ -40,7 +41,7 @@ class Refiner(nn.Module):
 
     def forward(self, looks: Maps, detail: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """The logit [B, R] of each box's IoU, and the box moved [B, R, 4]."""
-        windows = grown(boxes, CONTEXT)
+        windows = expand(boxes, CONTEXT)
         down, across = (each.sum(-1) for each in bin_weights(windows, looks.coarse.shape[1], BINS))
         in_image = down[..., None] * across[..., None, :]
         scale = (sizes(boxes)[..., :2].log().mean(-1)[..., None, None] / 2 + 1).expand_as(in_image)

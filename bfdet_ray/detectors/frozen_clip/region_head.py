@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bfdet_ray.method.matching import CLIP_SCALE
 from bfdet_ray.vlm.dense import Maps
 from bfdet_ray.vlm.grids import box_means
 
-SCALE = 100.0
 # Cosines differ by hundredths, so a correction as long as the vector would drown them.
 REACH = 0.1
 # About what a name that fits scores.
@@ -32,4 +32,4 @@ class RegionHead(nn.Module):
         inputs = [F.layer_norm(box_means(each, boxes).float(), each.shape[-1:]) for each in maps[1:]]
         outputs = self.layers(torch.cat([*inputs, 4 * quality[..., None]], dim=-1)).float()
         vectors = F.normalize(frozen + outputs[..., 1:] * REACH / frozen.shape[-1] ** 0.5, dim=-1)
-        return vectors, outputs[..., 0] - SCALE * BACKGROUND_COSINE
+        return vectors, outputs[..., 0] - CLIP_SCALE * BACKGROUND_COSINE

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from bfdet_ray.config import Config
 from bfdet_ray.config.data import BELOW_ROOT
 from bfdet_ray.data.index import MOST_NAMED
-from bfdet_ray.data.names import name_key, singular
+from bfdet_ray.data.names import FILE_SUFFIXES, name_key, singular
 from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.evaluation.choice import check_evaluator
@@ -24,7 +24,6 @@ MISSPELT = 0.8
 # Looking for the nearest name stops here, so that two long lists are checked in seconds.
 MOST_COMPARISONS = 500_000
 MOST_WORDS = 10
-FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".xlsx")
 PROBLEMS_FILE = "logs/problems.txt"
 
 
@@ -158,12 +157,7 @@ def report_findings(run: Run, findings: Findings) -> None:
         storage.write_bytes(file, "".join(everything).encode(errors="replace"))
     for kind, lines in kinds.items():
         for line in lines[:MOST_NAMED]:
-            console.say(f"{kind} {_printable(line)}")
+            console.say(f"{kind} {line}")
         if len(lines) > MOST_NAMED:
             console.say(f"{kind} {len(lines) - MOST_NAMED:,} more, which {file} lists")
     findings.stop_on_errors()
-
-
-def _printable(line: str) -> str:
-    """A file name must not move the terminal's cursor."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

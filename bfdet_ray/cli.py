@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import sys
 import threading
 from argparse import Namespace
 from collections import Counter
@@ -13,10 +12,13 @@ from pathlib import Path
 
 import bfdet_ray
 from bfdet_ray.cli_options import CONFIGURED, parser
-from bfdet_ray.config import load_config
+from bfdet_ray.config import absolute, load_config
+from bfdet_ray.data.names import FILE_SUFFIXES
+from bfdet_ray.data.text import read_names
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.llm import listening
 from bfdet_ray.reporting.summary import name_counts, summarise
+from bfdet_ray.runtime import console
 from bfdet_ray.shipping import serving
 from bfdet_ray.shipping.clusters import is_shared
 
@@ -29,16 +31,14 @@ def main(arguments: Sequence[str] | None = None, default_config: Path | None = N
     # `kill` and job schedulers end a run as Ctrl-C does, so that its cluster is stopped.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        print(_perform(options, default_config))
+        console.show(*_perform(options, default_config).split("\n"))
     except (BFDetError, OSError) as error:
         notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
-        print(f"bfdet: {one_line(error)}{notes}", file=sys.stderr)
+        console.say(f"bfdet: {one_line(error)}{notes}")
         return 1
     except KeyboardInterrupt:
         resumes = options.command in (*CONFIGURED, "demo")
-        print(
-            "bfdet: interrupted" + "; the same command goes on from the last finished stage" * resumes, file=sys.stderr
-        )
+        console.say("bfdet: interrupted" + "; the same command goes on from the last finished stage" * resumes)
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -46,6 +46,8 @@ def main(arguments: Sequence[str] | None = None, default_config: Path | None = N
 
 
 def _perform(options: Namespace, default_config: Path | None) -> str:
+    if getattr(options, "classes", None):
+        options.classes = _classes(options.classes)
     if options.command == "predict":
         return _predict(options)
     if options.command == "serve":
@@ -66,6 +68,16 @@ def _perform(options: Namespace, default_config: Path | None) -> str:
     return "\n".join([summary, *bfdet_ray.check_cluster(config)]) if getattr(options, "cluster", False) else summary
 
 
+def _classes(given: str) -> str | list[str]:
+    """Only here is a name taken for a file: a client of the service must not make it open one."""
+    files = [name for part in given.split(",") if (name := part.strip()).lower().endswith(FILE_SUFFIXES)]
+    if files == [given.strip()] and files[0].lower().endswith(".txt"):
+        return read_names(absolute(files[0]))
+    if files:
+        raise BFDetError(f"--classes has '{files[0]}', which looks like a file: give names, or one .txt file of them")
+    return given
+
+
 def _given(options: Namespace, *names: str) -> dict:
     return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
@@ -77,7 +89,8 @@ def _predict(options: Namespace) -> str:
     for photos, (name, detections) in enumerate(bfdet_ray.predict_each(options.model, options.images, **given), 1):
         totals.update(each.name for each in detections)
         if photos <= MOST_PRINTED or not options.output:
-            print(f"{name}: " + (", ".join(f"{each.name} {each.score:.2f}" for each in detections) or "nothing"))
+            found = ", ".join(f"{each.name} {each.score:.2f}" for each in detections)
+            console.show(f"{name}: {found or 'nothing'}")
     return f"{photos} photo{'s' * (photos > 1)}: {name_counts(dict(totals.most_common())) or 'nothing'}"
 
 
@@ -98,6 +111,6 @@ def _serve(options: Namespace) -> str:
         if shared:
             return f"{where}; `bfdet serve {options.service} --stop` ends it"
         with suppress(KeyboardInterrupt):
-            print(f"{where}; Ctrl-C ends it", flush=True)
+            console.show(f"{where}; Ctrl-C ends it")
             threading.Event().wait()
     return f"the {title} is stopped"

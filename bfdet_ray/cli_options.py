@@ -22,7 +22,7 @@ CONFIGURED = {
     "ablate": "the paper's ablations on cached stages, scored on data.val_annotations",
 }
 MODEL = "a run folder, or its model/"
-CLASSES = "names to look for (default: those it was trained on)"
+CLASSES = "names to look for, or a .txt file of them (default: those it was trained on)"
 ADDRESS = "a running Ray cluster (default: RAY_ADDRESS)"
 
 

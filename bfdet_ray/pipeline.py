@@ -54,7 +54,7 @@ def train(config: Config) -> Result:
 
 
 def evaluate(config: Config) -> Result:
-    """Write `metrics.json`. Without a validation file its scores are null."""
+    """Write `metrics.json`. Its scores are null if no validation set is given and no photos are held out."""
     with _stages(config, trains=True) as stages:
         return _result(stages, **_labelled(stages), model=stages.model.folder, metrics=stages.metrics)
 

@@ -15,14 +15,13 @@ from bfdet_ray.data.images import UnreadableImage, is_image_name, load_photo
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.access import check_places
-from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
+from bfdet_ray.runtime.model_folder import category_ids, open_model_folder, trained_names
 from bfdet_ray.shipping.clusters import is_shared
-from bfdet_ray.shipping.found import Finder, Found, drawing_path, write_found
+from bfdet_ray.shipping.found import Finder, Found, drawing_path, is_drawing, write_found
 from bfdet_ray.shipping.questions import Classes, Detection, Question
 from bfdet_ray.shipping.streaming import ImageFile, read_found, stream_photos
-from bfdet_ray.shipping.targets import check_file, check_folder
+from bfdet_ray.shipping.targets import Place, check_file, check_folder
 
-Place = str | PathLike[str]
 # Starting a cluster takes longer than it saves on fewer.
 MOST_WITHOUT_RAY = 200
 WORK_SUFFIX = ".bfdet-parts"
@@ -73,7 +72,7 @@ def predict_each(
             read, skipped = partial(read_found, stages), [line for each in stages for line in each.summary["skipped"]]
         if file:
             info = {"track": card["track"], "mode": card["mode"], "skipped": skipped}
-            write_found(file, question.names, read, info)
+            write_found(file, category_ids(card, question.names), read, info)
             if work:
                 cleanup.callback(storage.delete, work)
         yield from ((photo.name, photo.detections) for photo in read())
@@ -105,7 +104,7 @@ def _find(places: Sequence[str]) -> list[ImageFile]:
     for place in places:
         if storage.is_folder(place):
             listed = ((name, stamp) for name, stamp in storage.list_files(place).items() if is_image_name(name))
-            own = [ImageFile(name, f"{place}/{name}", stamp) for name, stamp in listed]
+            own = [ImageFile(name, f"{place}/{name}", stamp) for name, stamp in listed if not is_drawing(name)]
         elif storage.exists(place):
             own = [ImageFile(PurePosixPath(place).name, place, storage.stamps(place)[""])]
         else:

@@ -20,7 +20,7 @@ from bfdet_ray.data.names import MAX_NAME_LENGTH, MAX_NAMES, name_key
 from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.data.text import decoded
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime import storage
+from bfdet_ray.runtime import seals, storage
 from bfdet_ray.runtime.storage import Row
 
 MAX_FILE_BYTES = 4_000_000_000
@@ -315,11 +315,13 @@ def scored_annotation(number: int, image_id: int, category_id: int, box: Sequenc
 def write_coco(location: str, header: Row, images: Iterable[Row], annotations: Iterable[Row]) -> None:
     """Streams the two long lists, so that a large dataset is never held whole."""
     info = {**header.get("info", {}), "format_version": storage.FORMAT_VERSION}
-    with storage.open_write(location) as file:
-        file.write(json.dumps({**header, "info": info})[:-1].encode())
+
+    def parts() -> Iterator[str]:
+        yield json.dumps({**header, "info": info})[:-1]
         for name, records in (("images", images), ("annotations", annotations)):
-            file.write(f',\n"{name}": ['.encode())
+            yield f',\n"{name}": ['
             for number, record in enumerate(records):
-                file.write(((",\n" if number else "\n") + json.dumps(record)).encode())
-            file.write(b"\n]")
-        file.write(b"}\n")
+                yield (",\n" if number else "\n") + json.dumps(record)
+            yield "\n]"
+
+    seals.write_sealed(location, map(str.encode, parts()), seals.JSON)

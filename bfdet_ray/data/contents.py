@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -94,6 +94,13 @@ class Contents:
             "last_category_id": max((category["id"] for category in dataset.categories), default=0),
             "last_annotation_id": int(dataset.ids.max()) if dataset.annotations else 0,
         }
+
+
+def label_ids(index: Row, names: Iterable[str]) -> dict[str, int]:
+    """Category ids by `name_key`, as labels of these `names` have them: the user's own, and then the new ones."""
+    ids = {name_key(category["name"]): category["id"] for category in index["categories"]}
+    new = sorted(name for name in names if name_key(name) not in ids)
+    return ids | {name_key(name): number for number, name in enumerate(new, index["last_category_id"] + 1)}
 
 
 def is_lvis(dataset: Dataset) -> bool:

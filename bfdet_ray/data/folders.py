@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bfdet_ray.data.problems import Findings, first_few
+from bfdet_ray.data.yolo_names import YAML, check_same_classes
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 
-YAML = (".yaml", ".yml")
 NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # They say what a folder holds, and not which photo is meant.
 CONTAINERS = {"images", "labels", "jpegimages", "annotations", "obj_train_data"}
@@ -46,7 +46,10 @@ class LabelFolder:
             advice = f": for COCO, give the file, such as {others[0]}" if others else ""
             raise BFDetError(f"{folder} holds no YOLO (.txt) or Pascal VOC (.xml) labels{advice}")
         names_file = location if is_yaml else _names_file(folder, listed)
-        return cls(folder, files, names_file, storage.stamps(names_file))
+        labels = cls(folder, files, names_file, storage.stamps(names_file))
+        if names_file and not labels.is_voc:
+            check_same_classes(names_file, _other_names_files(labels, listed))
+        return labels
 
     @property
     def is_voc(self) -> bool:
@@ -135,10 +138,23 @@ def _bare(name: str) -> str:
     return "/".join([*(folder for folder in folders if folder.lower() not in CONTAINERS), last])
 
 
+def _usual_names_files(listed: Iterable[str]) -> list[str]:
+    """The preferred kinds come first."""
+    return [name for wanted in NAME_FILES for name in listed if posixpath.basename(name).lower() == wanted]
+
+
+def _other_names_files(labels: LabelFolder, listed: Iterable[str]) -> list[str]:
+    """One from each other folder that has label files in it or below."""
+    by_folder = {posixpath.dirname(name): name for name in reversed(_usual_names_files(listed))}
+    used = {posixpath.dirname(name) + "/" for name in labels.files if _is_label(name)}
+    held = (name for own, name in by_folder.items() if any(each.startswith(f"{own}/") for each in used))
+    files = sorted(f"{labels.folder}/{name}" for name in held)
+    return [file for file in files if posixpath.dirname(file) != posixpath.dirname(str(labels.names_file))]
+
+
 def _names_file(folder: str, listed: Iterable[str]) -> str | None:
     """The nearest: in the folder, below it, or in one of the two above it, where `labels/train` has it."""
-    usual = [name for wanted in NAME_FILES for name in listed if posixpath.basename(name).lower() == wanted]
-    if usual:
+    if usual := _usual_names_files(listed):
         return f"{folder}/{min(usual, key=lambda name: name.count('/'))}"
     if others := [name for name in listed if "/" not in name and name.endswith((*YAML, ".names"))]:
         return f"{folder}/{others[0]}" if len(others) == 1 else None

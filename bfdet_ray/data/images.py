@@ -21,12 +21,15 @@ from bfdet_ray.runtime import s3, storage
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", *["AVIF"] * bool(features.check("avif")))
 # HEIC is listed though Pillow cannot read it, so that a phone's photos are named as skipped and not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"}
-MAX_PIXELS = 170_000_000
+# Only a JPEG can be decoded shrunk. Making another upright and RGB takes about 20 bytes a pixel.
+MAX_PIXELS, MAX_JPEG_PIXELS = 70_000_000, 170_000_000
 MAX_BYTES = 1_000_000_000
 # No model here looks at more, so larger photos shrink as they are read.
 MAX_SIDE = 1280
 # Pillow reads a few bytes at a time, and on S3 each read is a request.
 HEADER_BYTES, PHOTO_BYTES = 2**16, 2**22
+# In the line of a photo that may be sound, such as one without permission to read it.
+WITHHELD = ": the system cannot read it: "
 
 
 class UnreadableImage(BFDetError):
@@ -55,7 +58,7 @@ def is_image_name(name: str) -> bool:
 def upright_size(location: str) -> tuple[int, int]:
     """(width, height) after EXIF rotation, from the header. Only a JPEG or PNG that ends oddly is decoded."""
     with _reading(location) as file:
-        if (size := plain_jpeg_size(file)) and size[0] * size[1] <= MAX_PIXELS:
+        if (size := plain_jpeg_size(file)) and size[0] * size[1] <= MAX_JPEG_PIXELS:
             return size
         with _opened(file, HEADER_BYTES) as image:
             size = _upright_size(image, image.format == "PNG" and is_plain_png(file))
@@ -77,6 +80,11 @@ def as_photo(image: Image.Image) -> Photo:
     return Photo(upright.resize(_shrunk(upright.size), reducing_gap=2), upright.size)
 
 
+def check_pixels(image: Image.Image, most: int, most_in_jpeg: int) -> None:
+    if image.width * image.height > (most_in_jpeg if image.format in ("JPEG", "MPO") else most):
+        raise Image.DecompressionBombError
+
+
 def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
     shrink = min(1, MAX_SIDE / max(size))
     return max(1, round(size[0] * shrink)), max(1, round(size[1] * shrink))
@@ -84,11 +92,10 @@ def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
 
 @contextmanager
 def _opened(file: pa.NativeFile, read_ahead: int) -> Iterator[Image.Image]:
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limits are our own.
     file.seek(0)
     with io.BufferedReader(file, read_ahead) as reader, Image.open(reader, formats=FORMATS) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        check_pixels(image, MAX_PIXELS, MAX_JPEG_PIXELS)
         yield image
 
 
@@ -100,7 +107,8 @@ def _reading(location: str) -> Iterator[pa.NativeFile]:
                 raise ValueError(f"over the limit of {MAX_BYTES // 10**6:,} MB")
             yield file
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"{location}: over the limit of {MAX_PIXELS:,} pixels") from None
+        limit = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
+        raise UnreadableImage(f"{location}: over the limit of {limit}") from None
     except FileNotFoundError:
         raise UnreadableImage(f"{location}: no such file") from None
     except UnidentifiedImageError:
@@ -108,7 +116,9 @@ def _reading(location: str) -> Iterator[pa.NativeFile]:
     except Exception as error:  # A damaged file makes Pillow's decoders raise anything up to IndexError.
         if s3.is_outage(error):  # Skipping a sound photo would change the result.
             raise
-        raise UnreadableImage(f"{location}: {one_line(error)}") from None
+        # Pillow's own OSErrors have no number.
+        withheld = isinstance(error, OSError) and (error.errno or "AWS Error" in str(error))
+        raise UnreadableImage(f"{location}{WITHHELD if withheld else ': '}{one_line(error)}") from None
 
 
 def _upright_size(image: Image.Image, plain_png: bool = False) -> tuple[int, int]:

@@ -10,6 +10,8 @@ from typing import Any
 
 MAX_NAME_LENGTH = 200
 MAX_NAMES = 25_000
+# A name that ends so was meant as a file of names.
+FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".xlsx")
 
 # The known set for a folder without annotations: things that place a photo in a scene.
 EVERYDAY_NAMES = (

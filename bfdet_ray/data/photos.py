@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import compress, islice
 from typing import TypeVar
 
 import pyarrow as pa
 
 from bfdet_ray.data.coco import image_paths
-from bfdet_ray.data.images import UnreadableImage, upright_size
+from bfdet_ray.data.images import WITHHELD, UnreadableImage, upright_size
 from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.data.source import Source, spelling
 from bfdet_ray.runtime.storage import Row
@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 
 def readable_photos(source: Source, images: Sequence[Row], findings: Findings) -> pa.Table:
     """A row for each COCO image record that can be used. `findings` gets the reason for each of the others."""
-    found = _found(source, images, findings) if source.annotations else ((each, each["file_name"]) for each in images)
+    plain = ((each, each["file_name"]) for each in images)
+    found = pair_records(source, images, findings) if source.annotations else plain
 
     def sound() -> Iterator[Row]:
         for photo in in_threads(lambda pair: _photo(source, *pair), found):
@@ -60,7 +61,7 @@ def _batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield batch
 
 
-def _found(source: Source, images: Sequence[Row], findings: Findings) -> Iterator[tuple[Row, str]]:
+def pair_records(source: Source, images: Sequence[Row], findings: Findings) -> Iterator[tuple[Row, str]]:
     """Each record that has a photo of its own, with the photo's path."""
     fitting = [source.candidates(image) for image in images]
     claims = Counter(names[0] for names in fitting if len(names) == 1)
@@ -81,19 +82,39 @@ def _found(source: Source, images: Sequence[Row], findings: Findings) -> Iterato
         findings.warnings.append(f"{source.annotations}: {len(moved):,} photos have other paths: {first_few(moved)}")
 
 
+def size_problem(source: Source, image: Row, name: str, size: tuple[int, int]) -> str | None:
+    """Why a record's boxes would not fit its photo, of this upright `size`."""
+    declared = (image.get("width") or size[0], image.get("height") or size[1])
+    if declared == size:
+        return None
+    cause = ": the annotator may have ignored its EXIF rotation" if declared == size[::-1] else ""
+    return (
+        f"{source.images}/{name}: it is {size[0]}x{size[1]} when upright, but annotated as {declared[0]}x{declared[1]} "
+        f"(image {image['id']} of {source.annotations}){cause}"
+    )
+
+
+def repaired(skipped: Iterable[str]) -> list[str]:
+    """The photos that were skipped because the system withheld them, and that it now gives."""
+
+    def is_given(location: str) -> bool:
+        try:
+            upright_size(location)
+        except UnreadableImage as error:
+            return WITHHELD not in str(error)
+        return True
+
+    withheld = [line.partition(WITHHELD)[0] for line in skipped if WITHHELD in line]
+    return list(compress(withheld, in_threads(is_given, withheld)))
+
+
 def _photo(source: Source, image: Row, name: str) -> Row | str:
     """The photo's columns, with its upright size, or why it cannot be used."""
-    location = f"{source.images}/{name}"
     try:
-        size = upright_size(location)
+        size = upright_size(f"{source.images}/{name}")
     except UnreadableImage as error:
         return str(error)
-    declared = (image.get("width") or size[0], image.get("height") or size[1])
-    if declared != size:
-        cause = ": the annotator may have ignored its EXIF rotation" if declared == size[::-1] else ""
-        return (
-            f"{location}: it is {size[0]}x{size[1]} when upright, but annotated as {declared[0]}x{declared[1]} "
-            f"(image {image['id']} of {source.annotations}){cause}"
-        )
+    if problem := size_problem(source, image, name, size):
+        return problem
     stamp = source.stamps[name]
     return {"image_id": image["id"], "file_name": name, "stamp": stamp, "width": size[0], "height": size[1]}

@@ -32,18 +32,16 @@ class Source:
         if not storage.is_folder(images):
             problem = "is a file, not a folder" if storage.exists(images) else "does not exist"
             raise BFDetError(f"the image folder {images} {problem}")
-        labels, digest = LabelFolder.scan(annotations) if annotations else None, hashlib.sha256()
+        labels, digest = LabelFolder.scan(annotations) if annotations else None, hashlib.sha256().hexdigest()
         if annotations and not labels:
             check_size(annotations, MAX_FILE_BYTES)
-            with storage.open_read(annotations) as file:
-                while block := file.read(2**20):
-                    digest.update(block)
+            digest = storage.digest(annotations)
         stamps = storage.list_files(images)
         for name in [name for name in stamps if not is_image_name(name)]:
             del stamps[name]
         if not stamps:
             raise BFDetError(f"the image folder {images} holds no images")
-        return cls(images, annotations, stamps, digest.hexdigest(), labels)
+        return cls(images, annotations, stamps, digest, labels)
 
     @cached_property
     def key(self) -> str:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import yaml
 
 from bfdet_ray.data.coco import parse_coco
 from bfdet_ray.data.images import upright_size
+from bfdet_ray.data.photos import in_threads, size_problem
+from bfdet_ray.data.problems import Findings
 from bfdet_ray.data.source import Source
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
@@ -24,11 +27,15 @@ def write_yolo(coco_file: str, images: str, folder: str) -> None:
     YOLO has no crowds and no scores, so crowds are left out, and boxes are clipped to their photos.
     """
     dataset, source = parse_coco(storage.read_bytes(coco_file), coco_file), Source.scan(images, None)
+    source = replace(source, annotations=coco_file)
     names = [source.find(image) for image in dataset["images"]]
     if missing := [name for name in names if name not in source.stamps]:
         raise BFDetError(f"{len(missing)} photos of {coco_file} are not in {images}, such as {missing[0]}")
     if f"{folder}/".startswith(f"{images}/") or f"{images}/".startswith(f"{folder}/"):
         raise BFDetError(f"the export {folder} and the photos {images} must not be inside one another")
+    sizes = list(in_threads(upright_size, (f"{images}/{name}" for name in names)))
+    problems = (size_problem(source, *photo) for photo in zip(dataset["images"], names, sizes, strict=True))
+    Findings(list(filter(None, problems))).stop_on_errors()
     _clear(folder)
     categories = sorted(dataset["categories"], key=lambda category: category["id"])
     classes = {category["id"]: number for number, category in enumerate(categories)}
@@ -37,15 +44,14 @@ def write_yolo(coco_file: str, images: str, folder: str) -> None:
         if not annotation["iscrowd"]:
             boxes[annotation["image_id"]].append(annotation)
 
-    def write(image: Row, name: str, stem: str) -> None:
-        size = upright_size(f"{images}/{name}")
+    def write(image: Row, name: str, stem: str, size: tuple[int, int]) -> None:
         lines = (_line(classes[each["category_id"]], each["bbox"], size) for each in boxes.get(image["id"], []))
         storage.write_bytes(f"{folder}/{LABELS}/{stem}.txt", "".join(lines).encode())
         copy = f"{folder}/{PHOTOS}/{stem}{PurePosixPath(name).suffix}"
         storage.write_bytes(copy, storage.read_bytes(f"{images}/{name}"))
 
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(write, dataset["images"], names, _stems(names)))
+        list(threads.map(write, dataset["images"], names, _stems(names), sizes))
     # Ultralytics insists on `val`. With no `path`, the dataset can be moved.
     settings: Row = {"format_version": storage.FORMAT_VERSION, "train": PHOTOS, "val": PHOTOS}
     settings["names"] = {number: category["name"] for number, category in enumerate(categories)}

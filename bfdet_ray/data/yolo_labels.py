@@ -5,19 +5,19 @@ from __future__ import annotations
 import posixpath
 import re
 
-import yaml
 from globox import BoundingBox
 
 from bfdet_ray.data.coco import Dataset
 from bfdet_ray.data.converting import Converter
-from bfdet_ray.data.folders import NAME_FILES, YAML, LabelFolder, Pairing
+from bfdet_ray.data.folders import NAME_FILES, LabelFolder, Pairing
 from bfdet_ray.data.images import UnreadableImage, upright_size
 from bfdet_ray.data.names import clean
 from bfdet_ray.data.photos import in_threads
 from bfdet_ray.data.problems import first_few
 from bfdet_ray.data.source import Source
-from bfdet_ray.data.text import MAX_NAMES_BYTES, read_text
-from bfdet_ray.errors import BFDetError, one_line
+from bfdet_ray.data.text import read_text
+from bfdet_ray.data.yolo_names import read_classes
+from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.storage import Row
 
 # A share may be a little outside the photo, but one that is further out is in pixels.
@@ -27,7 +27,9 @@ _LABELS = re.compile(r"\s*(?:\Z|\d[\d.e+]*[ \t]+[-\d.])")
 
 
 def read_yolo(source: Source, labels: LabelFolder) -> Dataset:
-    names, has_keypoints = _classes(labels)
+    if not labels.names_file:
+        raise BFDetError(f"{labels.folder} has YOLO labels, but no {', '.join(NAME_FILES[:5])} names their classes")
+    names, has_keypoints = read_classes(labels.names_file)
     pairing = Pairing(source.images, source.stamps, labels.folder, labels.of_kind(".txt"))
     converter = Converter(str(source.annotations), labels)
     findings = converter.findings
@@ -92,23 +94,3 @@ def _holds_labels(location: str) -> bool:
         return bool(_LABELS.match(read_text(location)))
     except BFDetError:
         return False
-
-
-def _classes(labels: LabelFolder) -> tuple[dict[int, str], bool]:
-    """The names by number, and whether keypoints follow each box."""
-    if not (file := labels.names_file):
-        raise BFDetError(f"{labels.folder} has YOLO labels, but no {', '.join(NAME_FILES[:5])} names their classes")
-    text = read_text(file, MAX_NAMES_BYTES)
-    if not file.lower().endswith(YAML):  # A blank line keeps its number.
-        return {number: name for number, line in enumerate(text.splitlines()) if (name := clean(line))}, False
-    try:
-        settings = yaml.load(text, yaml.BaseLoader)  # A class named `no` stays text.
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BFDetError(f"{file} is not valid YAML: {one_line(error)}") from None
-    given = settings.get("names") if isinstance(settings, dict) else None
-    given = {str(number): name for number, name in enumerate(given)} if isinstance(given, list) else given
-    if not isinstance(given, dict) or not all(key.isdecimal() and isinstance(given[key], str) for key in given):
-        raise BFDetError(f"{file} needs `names`: a list of classes, or class numbers with their names")
-    if settings.get("nc", str(len(given))) != str(len(given)):
-        raise BFDetError(f"{file} has {len(given)} names, which is not its `nc`")
-    return {int(key): clean(name) for key, name in given.items()}, "kpt_shape" in settings

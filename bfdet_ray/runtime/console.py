@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TextIO
@@ -17,8 +18,25 @@ def _stream() -> TextIO:
     return _terminal or sys.stderr
 
 
+def printable(line: str) -> str:
+    """A name must not move the terminal's cursor."""
+    return "".join(letter if _is_harmless(letter) else ascii(letter)[1:-1] for letter in line)
+
+
+def _is_harmless(letter: str) -> bool:
+    """Python's own test would also escape wide spaces, and the joiners that Persian needs."""
+    return letter.isprintable() or letter in "\u200c\u200d" or unicodedata.category(letter) == "Zs"
+
+
+def show(*lines: str) -> None:
+    """A command's result, on standard output."""
+    text, encoding = "\n".join(map(printable, lines)), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def say(message: str) -> None:
-    tqdm.write(message, file=_stream())
+    """One line, on standard error."""
+    tqdm.write(printable(message), file=_stream())
     _stream().flush()
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import count
+
+from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_places
@@ -19,6 +23,17 @@ def publish_model(source: str, folder: str, card: Row) -> None:
             storage.delete(f"{folder}/{name}")
     storage.copy_folder(source, folder)
     storage.write_json(f"{folder}/{CARD}", card)
+
+
+def store_category_ids(folder: str, ids: dict[str, int]) -> None:
+    storage.write_json(f"{folder}/{CARD}", storage.read_json(f"{folder}/{CARD}") | {"category_ids": ids})
+
+
+def category_ids(card: Row, names: Iterable[str]) -> dict[str, int]:
+    """Each name's id in the labels that the model learnt from. Other names are numbered after those."""
+    stored = card.get("category_ids", {})
+    numbers = count(max(stored.values(), default=0) + 1)
+    return {name: stored[key] if (key := name_key(name)) in stored else next(numbers) for name in names}
 
 
 def trained_names(card: Row) -> list[str]:

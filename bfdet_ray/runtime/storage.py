@@ -128,10 +128,24 @@ def delete(location: str) -> None:
         filesystem.delete_file(path)
 
 
+def copy_file(source: str, target: str) -> None:
+    with open_read(source) as reader, open_write(target) as writer:
+        writer.upload(reader, buffer_size=2**24)
+
+
 def copy_folder(source: str, target: str) -> None:
     for name in list_files(source):
-        with open_read(f"{source}/{name}") as reader, open_write(f"{target}/{name}") as writer:
-            writer.upload(reader, buffer_size=2**24)
+        copy_file(f"{source}/{name}", f"{target}/{name}")
+
+
+def digest(location: str, length: int | None = None) -> str:
+    """The SHA-256 of a file, or of its first `length` bytes."""
+    summed = hashlib.sha256()
+    with open_read(location) as file:
+        end = file.size() if length is None else length
+        while block := file.read(min(2**20, end - file.tell())):
+            summed.update(block)
+    return summed.hexdigest()
 
 
 def write_json(location: str, content: Row) -> None:

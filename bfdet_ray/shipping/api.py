@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
 from bfdet_ray.config import DEFAULT_MIN_SCORE
-from bfdet_ray.data.images import FORMATS
+from bfdet_ray.data.images import FORMATS, check_pixels
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm.api import RETRY_AFTER_SECONDS
 from bfdet_ray.llm.listening import digest
@@ -164,8 +164,7 @@ def _check_header(body: bytes) -> None:
     """Nothing is decoded, so a pixel bomb costs no memory and waits in no queue."""
     try:
         with Image.open(io.BytesIO(body), formats=FORMATS) as image:
-            if image.width * image.height > (MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS):
-                raise Image.DecompressionBombError
+            check_pixels(image, MAX_PIXELS, MAX_JPEG_PIXELS)
     except Image.DecompressionBombError:
         raise HTTPException(413, f"the image is over the limit of {PIXEL_LIMIT}") from None
     except Exception:  # A damaged header makes Pillow raise anything.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from os import PathLike
 from typing import Literal
 
 import yaml
@@ -10,13 +9,12 @@ import yaml
 from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.export import FILE as LABELS_FILE
-from bfdet_ray.runtime import storage
+from bfdet_ray.runtime import seals, storage
 from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
 from bfdet_ray.shipping.questions import Classes, Question
-from bfdet_ray.shipping.targets import check_file, writing
+from bfdet_ray.shipping.targets import Place, check_file, writing
 
-Place = str | PathLike[str]
 Format = Literal["onnx", "coco", "yolo"]
 DEFAULT_OUTPUTS = {"onnx": "detector.onnx", "coco": "labels.json", "yolo": "labels-yolo"}
 ONNX_KINDS = ("owl", "frozen_clip")
@@ -64,13 +62,13 @@ def _write_onnx(source: str, target: str, classes: Classes, min_score: float) ->
 
     content = onnx_bytes(files.source, question)
     with writing(target):
-        storage.write_bytes(target, content)
+        seals.write_sealed(target, [content], seals.ONNX)
 
 
 def _copy_labels(labels: str, target: str) -> None:
-    check_file(target, ".json")
-    with storage.open_read(labels) as reader, writing(target), storage.open_write(target) as writer:
-        writer.upload(reader, buffer_size=2**24)
+    check_file(target, ".json", copy_of=labels)
+    with writing(target):
+        storage.copy_file(labels, target)
 
 
 def _write_yolo(labels: str, images: str, target: str) -> None:

@@ -12,7 +12,7 @@ from typing import Self
 import pyarrow as pa
 
 from bfdet_ray.data.coco import scored_annotation, write_coco
-from bfdet_ray.data.images import Photo
+from bfdet_ray.data.images import Photo, is_image_name
 from bfdet_ray.reporting.drawing import draw_boxes
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.storage import Row
@@ -20,6 +20,7 @@ from bfdet_ray.shipping.questions import Detection, Question
 from bfdet_ray.shipping.targets import writing
 
 DESCRIPTION = "Detections by bfdet-ray."
+DRAWING_SUFFIX = ".boxes.jpg"
 MASK = pa.struct({"size": pa.list_(pa.int64()), "counts": pa.string()})
 DETECTION = pa.struct({"name": pa.string(), "score": pa.float64(), "box": pa.list_(pa.float64()), "mask": MASK})
 SCHEMA = pa.schema({"name": pa.string(), "width": pa.int64(), "height": pa.int64(), "detections": pa.list_(DETECTION)})
@@ -65,7 +66,11 @@ class Finder:
 def drawing_path(folder: str, name: str) -> str:
     """The photo's own suffix stays in the name, so `a.jpg` and `a.png` differ and no photo is overwritten."""
     parts = [part for part in PurePosixPath(name).parts if part not in ("/", "..")]
-    return f"{folder}/{'/'.join(parts)}.boxes.jpg"
+    return f"{folder}/{'/'.join(parts)}{DRAWING_SUFFIX}"
+
+
+def is_drawing(name: str) -> bool:
+    return name.endswith(DRAWING_SUFFIX) and is_image_name(name.removesuffix(DRAWING_SUFFIX))
 
 
 def _drawing(photo: Photo, detections: list[Detection]) -> bytes:
@@ -74,9 +79,9 @@ def _drawing(photo: Photo, detections: list[Detection]) -> bytes:
     return content.getvalue()
 
 
-def write_found(location: str, names: Sequence[str], read: Callable[[], Iterable[Found]], info: Row) -> None:
+def write_found(location: str, ids: dict[str, int], read: Callable[[], Iterable[Found]], info: Row) -> None:
     """A COCO dataset file. It `read`s the photos twice, and so holds none of them."""
-    ids, numbers = {name: number for number, name in enumerate(names, 1)}, count(1)
+    numbers = count(1)
     images = (
         {"id": number, "file_name": photo.name, "width": photo.width, "height": photo.height}
         for number, photo in enumerate(read(), 1)

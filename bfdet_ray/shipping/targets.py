@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime import s3, storage
+from bfdet_ray.runtime import s3, seals, storage
 from bfdet_ray.runtime.access import check_places
 
+Place = str | os.PathLike[str]
 
-def check_file(location: str, suffix: str) -> None:
+
+def check_file(location: str, suffix: str, copy_of: str | None = None) -> None:
+    """Only a file that bfdet wrote, and that nobody has changed, is replaced. So is one that equals `copy_of`."""
     if storage.is_folder(location) or not location.lower().endswith(suffix):
         raise BFDetError(f"the output {location} must be a {suffix} file")
     check_folder(location.rpartition("/")[0] or "/")
+    if not (seals.is_replaceable(location) or (copy_of and storage.digest(copy_of) == storage.digest(location))):
+        raise BFDetError(f"{location} has been edited, or was not written by bfdet: delete it, or give another output")
 
 
 def check_folder(folder: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from hashlib import sha256
@@ -14,11 +14,14 @@ from bfdet_ray.data.contents import Selection
 from bfdet_ray.data.index import write_index
 from bfdet_ray.data.names import EVERYDAY_NAMES, without
 from bfdet_ray.data.overlap import find_overlap
+from bfdet_ray.data.photos import repaired
 from bfdet_ray.data.problems import BadData, Findings
 from bfdet_ray.data.source import Source
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Run, Stage
+
+MOST_REPAIRS = 10
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Checked:
     source: Source
     selection: Selection
     stage: Stage
+    repairs: list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class InputStages:
             return build_weak_index(source, kind, data.caption_nouns, excluded, data.max_unreadable, folder)
 
         inputs = [source.key, kind, storage.stamps(data.caption_nouns), sorted(excluded), data.max_unreadable]
-        return self.run.stage("weak-index", inputs, build)
+        return self._reading("weak-index", inputs, build)[0]
 
     @property
     def held_out(self) -> list[str]:
@@ -150,8 +154,19 @@ class InputStages:
         self.run.claim_folder()
         limit = self.config.data.max_unreadable
         build = partial(check_source, source, selection, limit, share=share, seed=seed)
-        stage = self.run.stage(name, [source.key, asdict(selection), limit, share, seed], build)
-        return Checked(source, selection, stage)
+        inputs = [source.key, asdict(selection), limit, share, seed]
+        return Checked(source, selection, *self._reading(name, inputs, build))
+
+    def _reading(
+        self, name: str, inputs: Sequence[object], build: Callable[[str], storage.Row]
+    ) -> tuple[Stage, list[list[str]]]:
+        """A stage that skips photos. Mending a permission changes no stamp, so mended photos join its inputs."""
+        repairs: list[list[str]] = []
+        while True:
+            stage = self.run.stage(name, [*inputs, *repairs], build)
+            if len(repairs) == MOST_REPAIRS or not (mended := repaired(stage.summary["skipped"])):
+                return stage, repairs
+            repairs.append(mended)
 
     def _attempt(self, findings: Findings, check: Callable[[], Checked | None]) -> Checked | None:
         try:
@@ -178,6 +193,7 @@ class InputStages:
     def _index(self, name: str, checked: Checked, only_split: bool = False) -> Stage:
         source, selection, check = checked.source, checked.selection, checked.stage
         inputs = [source.key, asdict(selection), self.config.data.max_unreadable, *[check] * only_split]
+        inputs += checked.repairs
 
         def build(folder: str) -> storage.Row:
             skipped = [] if only_split else check.summary["skipped"]

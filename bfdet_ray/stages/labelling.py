@@ -13,7 +13,7 @@ from bfdet_ray.detectors.origin import pin_resnet
 from bfdet_ray.labelling import export
 from bfdet_ray.labelling.models import Models
 from bfdet_ray.llm.arguments import identity, pin_llm
-from bfdet_ray.runtime import storage
+from bfdet_ray.runtime import seals, storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
@@ -135,7 +135,7 @@ class LabellingStages(BaseStages):
         def read(folder: str) -> Row:
             from bfdet_ray.labelling.imported import import_labels
 
-            return import_labels(given, self.index, self.known, self.config.data.ignored, folder)
+            return import_labels(given, self.inputs.train.source, self.index, self.config.data.ignored, folder)
 
         return self.run.stage("imported", [self.index, self.known, given, storage.stamps(given)], read)
 
@@ -155,6 +155,7 @@ class LabellingStages(BaseStages):
     @cached_property
     def labels(self) -> Stage:
         def build(folder: str) -> Row:
+            seals.keep_edited_labels(f"{folder}/coco.json", self.run.folder)
             summary = export.export_labels(self.config, self.index, self.reviewed, self.known, f"{folder}/coco.json")
             self.withdraw(REPORT_FILE)
             return summary

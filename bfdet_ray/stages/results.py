@@ -8,12 +8,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from bfdet_ray.checks import check_locations
+from bfdet_ray.data.contents import label_ids
 from bfdet_ray.data.names import without
 from bfdet_ray.detectors import check_installed, load_detector
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_access
 from bfdet_ray.runtime.hub import ModelFiles
-from bfdet_ray.runtime.model_folder import CARD
+from bfdet_ray.runtime.model_folder import CARD, store_category_ids
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 from bfdet_ray.stages.labelling import REPORT_FILE, LabellingStages
@@ -135,6 +136,7 @@ class ResultStages(LabellingStages):
             return train_detector(self.run, job, Places(f"{folder}/checkpoints", f"{folder}/model"))
         key = self.run.key("model", self.model_inputs)
         summary = train_detector(self.run, job, Places(f"{self.run.folder}/checkpoints/{key}", folder))
+        store_category_ids(folder, label_ids(self.index.summary, self.labels.summary["counts"]))
         earlier = {name.partition("/")[0] for name in storage.list_files(f"{self.run.folder}/checkpoints")} - {key}
         self.withdraw(REPORT_FILE, METRICS_FILE, *(f"checkpoints/{name}" for name in earlier))
         return summary

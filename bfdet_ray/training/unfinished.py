@@ -25,9 +25,9 @@ NEUTRAL = (
     ".merge",
     ".trust_pickle",
     ".compile",
-    ".val_images",
-    ".val_annotations",
 )
+# They decide which photos are held back from training.
+VALIDATION = {"data.val_images", "data.val_annotations"}
 AFTER_BASE = (
     "data.captions",
     "data.image_labels",
@@ -51,7 +51,8 @@ def check_resumable(config: Config, base_only: bool = False) -> None:
     now = _deciding(config, earlier["base"])
     if changed := [key for key, value in earlier["settings"].items() if now.get(key, value) != value]:
         named = "; ".join(f"{key} was {earlier['settings'][key]!s:.60}, and is {now[key]!s:.60}" for key in changed)
-        raise BFDetError(_refusal(config, earlier, named))
+        why = " (the validation set decides which photos are trained on)" * bool(VALIDATION.intersection(changed))
+        raise BFDetError(_refusal(config, earlier, named + why))
 
 
 @contextmanager

@@ -130,7 +130,7 @@ from bfdet_ray.cli import main
 print([main(["check", "data.images=images", more]) for more in ("seed=0", "label.vocabulary=names.txt")])"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "[1, 1]\n"
-    assert "bomb.png: over the limit of 170,000,000 pixels" in done.stderr and "limit of 25,000 names" in done.stderr
+    assert "bomb.png: over the limit of 70,000,000 pixels" in done.stderr and "limit of 25,000 names" in done.stderr
 
 
 @pytest.mark.realdata

@@ -1,5 +1,6 @@
 """YOLO and Pascal VOC folders, in and out."""
 
+import errno
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import ExifTags, Image
 
 from bfdet_ray import BFDetError
 from bfdet_ray.data.yolo import write_yolo
+from bfdet_ray.runtime import storage
 from tests.data.made import coco, rows, stages_in, write
 
 LINE, BOX = "1 0.5 0.5 0.5 0.2\n", [10, 12, 30, 18]
@@ -168,3 +170,40 @@ def test_an_export_replaces_only_its_own_unedited_files(tmp_path, labelled):
         with pytest.raises(BFDetError, match=problem):
             write_yolo(*labelled[:2], f"{tmp_path}/{folder}")
     assert (tmp_path / "yolo/labels/train/a.txt").read_text() == LINE
+
+
+def test_an_export_on_resized_photos_is_refused_and_clears_nothing(tmp_path, labelled):
+    write_yolo(*labelled)
+    dataset, before = json.loads((tmp_path / "coco.json").read_text()), storage.list_files(labelled[2])
+    dataset["images"][1] |= {"width": 80, "height": 60}
+    write(tmp_path, {"coco.json": json.dumps(dataset)})
+    with pytest.raises(BFDetError, match=r"a\.png: it is 40x30 when upright, but annotated as 80x60"):
+        write_yolo(*labelled)
+    assert storage.list_files(labelled[2]) == before
+
+
+def test_each_folders_list_of_names_must_be_the_same(tmp_path):
+    files = {f"images/{day}/a.jpg": None for day in "xy"} | {f"labels/{day}/a.txt": LINE for day in "xy"}
+    files |= {"labels/x/classes.txt": "cat\nno\n", "labels/y/classes.txt": "\ufeffCat \r\nno"}
+    assert read(tmp_path, files) == {"x/a.jpg": [("no", BOX)], "y/a.jpg": [("no", BOX)]}
+    with pytest.raises(BFDetError, match=r"class 0 is 'cat' in .*x/classes\.txt, but 'no' in .*y/classes\.txt"):
+        read(tmp_path, {"labels/y/classes.txt": "no\ncat"})
+
+
+@pytest.mark.parametrize("settings", [[], ["data.annotations=labels"]])
+def test_a_photo_is_used_once_its_permissions_are_mended(tmp_path, monkeypatch, settings):
+    write(tmp_path, {f"images/{name}.jpg": None for name in "abc"} | {f"labels/{name}.txt": LINE for name in "abc"})
+    write(tmp_path, {"data.yaml": NAMES})
+    locked, open_read = {"a.jpg", "b.jpg"}, storage.open_read
+
+    def guarded(location):
+        if location.rpartition("/")[2] in locked:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_read(location)
+
+    monkeypatch.setattr(storage, "open_read", guarded)
+    for mended, used in (("", "c"), ("b.jpg", "bc"), ("a.jpg", "abc"), ("", "abc")):
+        locked.discard(mended)
+        with stages_in(tmp_path, "data.max_unreadable=0.9", *settings) as stages:
+            assert "".join(name[0] for name in boxes(stages.index)) == used
+            assert len(stages.index.summary["skipped"]) == len(locked)

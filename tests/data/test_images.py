@@ -1,6 +1,9 @@
 import io
+import math
 import random
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -144,6 +147,7 @@ def test_a_truncated_file_is_refused_and_not_padded(saved, format):
 @pytest.mark.parametrize("format", [*FORMATS, "GIF", "BMP", *{"AVIF"} & set(images.FORMATS)])
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(saved, format, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 100_000)
+    monkeypatch.setattr(images, "MAX_JPEG_PIXELS", 100_000)
     content, draw = encoded(Image.fromarray(STORED[6]), format, orientation=6), random.Random(0)
     for _ in range(150):
         damaged = bytearray(content)
@@ -189,3 +193,21 @@ def test_a_file_has_a_largest_size(saved, monkeypatch):
     monkeypatch.setattr(images, "MAX_BYTES", 100)
     with pytest.raises(UnreadableImage, match=r"over the limit of .* MB"):
         upright_size(saved(encoded(Image.fromarray(UPRIGHT), "JPEG")))
+
+
+def rgba_png(side, rows):
+    packer = zlib.compressobj(1)
+    pixels = b"".join(packer.compress(bytes(4 * side + 1)) for _ in range(rows)) + packer.flush()
+    chunks = {b"IHDR": struct.pack(">IIBBBBB", side, side, 8, 6, 0, 0, 0), b"IDAT": pixels, b"IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*each) for each in chunks.items())
+
+
+def test_the_largest_png_loads_within_4_gb_and_a_larger_is_refused_by_the_check(saved):
+    for read in (upright_size, load_photo):
+        with pytest.raises(UnreadableImage, match="over the limit of 70,000,000 pixels"):
+            read(saved(rgba_png(13_000, 1)))
+    side = math.isqrt(images.MAX_PIXELS)
+    code = "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)\n"
+    code += "from bfdet_ray.data.images import load_photo; print(load_photo(sys.argv[1]).size)"
+    printed = subprocess.check_output([sys.executable, "-c", code, saved(rgba_png(side, side))], text=True)
+    assert printed.strip() == str((side, side))

@@ -80,7 +80,7 @@ def test_only_the_photos_that_are_used_decide_the_later_stages(small, photos, tm
     assert key() != first
 
 
-def test_imported_labels_are_the_scored_or_new_boxes_that_repeat_no_annotation(small, inputs, tmp_path):
+def test_imported_labels_are_the_boxes_that_repeat_no_annotation(small, inputs, tmp_path, capsys):
     dataset = json.loads((inputs / "boxes.json").read_text())
     person = dataset["annotations"][0]
     dataset["annotations"] += [
@@ -92,5 +92,5 @@ def test_imported_labels_are_the_scored_or_new_boxes_that_repeat_no_annotation(s
         assert Stages(run).labels.summary["counts"] == {"cat": 1, "person": 1}
     dataset["images"][1]["file_name"] = "another.png"
     file.write_text(json.dumps(dataset))
-    with pytest.raises(BFDetError, match=r"image 8 is another\.png in .* but chelsea\.png in this run"):
-        check(small("centernet2", "base", f"train.labels={file}"))
+    check(small("centernet2", "base", f"train.labels={file}"))
+    assert "another.png: no such image in the folder (image 8 of" in capsys.readouterr().err

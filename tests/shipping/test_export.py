@@ -12,8 +12,10 @@ from PIL import Image
 import bfdet_ray
 from bfdet_ray import load_config
 from bfdet_ray.cli import main
+from bfdet_ray.data.coco import write_coco
 from bfdet_ray.detectors.origin import find_origin
 from bfdet_ray.detectors.suppression import MAX_DETECTIONS, choose
+from bfdet_ray.runtime.seals import is_replaceable
 from bfdet_ray.shipping.graph import choose_traceably
 from tests.tiny import tiny_owl
 
@@ -44,6 +46,7 @@ def test_onnx_runtime_gives_torchs_detections(exportable, photos, tmp_path):
     file = bfdet_ray.export(exportable, tmp_path / "a.onnx", classes=CLASSES, min_score=0)
     session, model = onnxruntime.InferenceSession(file), bfdet_ray.load(exportable)
     assert str(ROOT).encode() not in Path(file).read_bytes()
+    assert is_replaceable(file) and set(session.get_modelmeta().custom_metadata_map) >= {"bfdet", "bfdet_sha256"}
     for photo in photos.iterdir():
         # At the input's size, so that no rounding in a resize reorders a random model's near ties.
         image = Image.open(photo).resize((96, 64 if model.card["kind"] == "owl" else 96))
@@ -108,3 +111,17 @@ def test_a_bad_export_is_one_line_before_the_model_loads(
     assert main(["export", *arguments.format(model=model, two_stage=two_stage).split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert named in line
+
+
+def test_an_export_replaces_only_what_bfdet_wrote(run, model, capsys):
+    labels = Path("run/labels/coco.json")
+    command = ["export", "run", "--format", "coco"]
+    assert main(command) == main(command) == 0
+    Path("labels.json").unlink()
+    for year in (2020, 2021):
+        write_coco(str(labels), {"info": {"year": year}}, [], [])
+        assert main(command) == 0 and Path("labels.json").read_bytes() == labels.read_bytes()
+    for name, arguments in (("labels.json", command), ("detector.onnx", ["export", model])):
+        Path(name).write_text("mine")
+        assert main(arguments) == 1 and Path(name).read_text() == "mine"
+        assert "was not written by bfdet" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from bfdet_ray import BFDetError
 from bfdet_ray.cli import main
 from bfdet_ray.data.images import load_photo
 from bfdet_ray.detectors.detecting import Wanted, detect_photos
+from bfdet_ray.runtime.model_folder import store_category_ids
 
 
 @pytest.fixture
@@ -94,3 +95,42 @@ def test_a_bad_option_is_one_line_before_any_work(options, named, model, folder,
     assert main(["predict", model, folder, *options.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert named in line
+
+
+@pytest.fixture
+def one(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.open(photos / "coffee.png").resize((90, 60)).save("a.png")
+
+
+def test_the_same_command_runs_again_but_replaces_no_edit(model, one, capsys):
+    command, file = ["predict", model, ".", "--output", "found.json", "--draw", "drawn"], Path("found.json")
+    file.touch()
+    assert main(command) == main(command) == 0
+    assert [each["file_name"] for each in COCO(file).imgs.values()] == ["a.png"]
+    for theirs in (file.read_text().replace('"cat"', '"yak"'), '{"images": []}'):
+        file.write_text(theirs)
+        assert main(command) == 1 and file.read_text() == theirs
+        assert "found.json has been edited, or was not written by bfdet" in capsys.readouterr().err
+
+
+def test_names_come_from_a_file_and_keep_the_labels_ids(model, publish, tiny, one, capsys):
+    Path("names.txt").write_bytes("Cat \r\n# Mine\r\nécrou\r\nperson\r\n".encode("utf-8-sig"))
+    store_category_ids(numbered := publish(tiny), {"person": 0, "cat": 17, "cup": 90})
+    for source, ids in ((model, [1, 2, 3]), (numbered, [17, 91, 0])):
+        assert main(["predict", source, "a.png", "--classes", "names.txt", "--min-score=0", "--output=a.json"]) == 0
+        written = COCO("a.json")
+        assert [(n, c["name"]) for n, c in written.cats.items()] == [*zip(ids, ["Cat", "écrou", "person"], strict=True)]
+        assert set(ids) >= {each["category_id"] for each in written.anns.values()} != set()
+    for command in (["predict", model, "a.png"], ["export", model]):
+        for given, named in (("gone.txt", "does not exist"), ("names.csv", "looks like a file")):
+            assert main([*command, "--classes", given]) == 1 and named in capsys.readouterr().err
+
+
+def test_a_name_cannot_move_the_terminals_cursor(model, one, capsys):
+    Path("a.png").rename("\x1b[2J\nنیم\u200cدم.png")
+    Path("\x1b[1A.jpg").touch()
+    assert main(["predict", model, ".", "--classes", "\x1b[31mcat", "--min-score", "0"]) == 0
+    assert main(["predict", model, "\x1b[0m"]) == 1
+    out, err = capsys.readouterr()
+    assert "\x1b" not in out + err and "\\x1b[2J\\nنیم\u200cدم.png: \\x1b[31mcat" in out and "\\x1b[1A.jpg" in err

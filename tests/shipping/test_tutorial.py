@@ -28,7 +28,6 @@ from tests.fake_llm import free_port
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-PORT = free_port()
 
 
 def follow(language, block, settings):
@@ -45,7 +44,13 @@ def follow(language, block, settings):
 
 
 @pytest.fixture(scope="module")
-def printed(cluster, photos, tiny, tmp_path_factory):
+def url(cluster):
+    """Picked late, and after Ray has taken its own ports, so that it is still free."""
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(scope="module")
+def printed(url, photos, tiny, tmp_path_factory):
     settings = [f"detector.weights={tiny}", "label.rivals=false", "precision=float32", "train.steps=2"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("tutorial"))
@@ -54,7 +59,7 @@ def printed(cluster, photos, tiny, tmp_path_factory):
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv(KEY_VARIABLE, raising=False)
         shutil.copytree(photos, "photos")
-        blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", PAGE.replace("8000", str(PORT)))
+        blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", PAGE.replace("8000", url.rpartition(":")[2]))
         try:
             yield [follow(*block, settings) for block in blocks]
         finally:
@@ -62,8 +67,8 @@ def printed(cluster, photos, tiny, tmp_path_factory):
         assert stopped and not bfdet_ray.stop_detector()
 
 
-def post(body, **options):
-    return requests.post(f"http://127.0.0.1:{PORT}/detect", body, params=options)
+def post(url, body, **options):
+    return requests.post(f"{url}/detect", body, params=options)
 
 
 def assert_same(ours, theirs, tolerance=0.01):
@@ -90,14 +95,14 @@ def test_the_review_reaches_the_model_and_the_exported_labels(printed):
     assert len(list(Path("drawn").iterdir())) == 3
 
 
-def test_python_the_command_and_the_service_agree(printed):
+def test_python_the_command_and_the_service_agree(printed, url):
     model, written = bfdet_ray.load("runs/mine"), COCO("found.json")
     for number, image in written.imgs.items():
         file = Path("photos", image["file_name"])
         own = [(written.cats[a["category_id"]]["name"], a["score"], *a["bbox"]) for a in written.imgToAnns[number]]
         expected = plain(model.detect(file))
         assert_same([(name, score, (x, y, x + w, y + h)) for name, score, x, y, w, h in own], expected)
-        assert_same(plain(post(file.read_bytes()).json()["detections"]), expected)
+        assert_same(plain(post(url, file.read_bytes()).json()["detections"]), expected)
     assert_same(plain(json.loads(printed[-1])["detections"]), plain(model.detect("photos/coffee.png", "mug,spoon")))
 
 
@@ -108,14 +113,14 @@ def test_the_onnx_file_agrees_too(printed):
     assert_same(detect(onnxruntime.InferenceSession("detector.onnx"), image), expected, tolerance=0.2)
 
 
-def test_requests_share_batches_keep_their_names_and_outlive_a_damaged_one(printed):
+def test_requests_share_batches_keep_their_names_and_outlive_a_damaged_one(printed, url):
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
     Image.open("photos/chelsea.png").resize((120, 80)).save("turned.jpg", exif=turned)
     body, model = Path("turned.jpg").read_bytes(), bfdet_ray.load("runs/mine")
     with ThreadPoolExecutor(24) as threads:
         bodies = [body[:-400] if number == 9 else body for number in range(24)]
-        replies = list(threads.map(lambda n: post(bodies[n], classes=f"café {n},cat", min_score=0), range(24)))
+        replies = list(threads.map(lambda n: post(url, bodies[n], classes=f"café {n},cat", min_score=0), range(24)))
     damaged = replies[9]
     assert damaged.status_code == 400 and damaged.json()["detail"].startswith("the image: ")
     answers = {number: reply.json() for number, reply in enumerate(replies) if reply is not damaged}
@@ -125,7 +130,7 @@ def test_requests_share_batches_keep_their_names_and_outlive_a_damaged_one(print
     assert max(answer["batch_size"] for answer in answers.values()) > 1
 
 
-def test_a_huge_body_is_refused_and_the_service_goes_on(printed):
-    assert post(bytes(2**20) for _ in range(200)).status_code == 413
-    assert requests.get(f"http://127.0.0.1:{PORT}/model").json()["classes"] == bfdet_ray.load("runs/mine").classes
-    assert "/detect" in requests.get(f"http://127.0.0.1:{PORT}/openapi.json").json()["paths"]
+def test_a_huge_body_is_refused_and_the_service_goes_on(printed, url):
+    assert post(url, (bytes(2**20) for _ in range(200))).status_code == 413
+    assert requests.get(f"{url}/model").json()["classes"] == bfdet_ray.load("runs/mine").classes
+    assert "/detect" in requests.get(f"{url}/openapi.json").json()["paths"]

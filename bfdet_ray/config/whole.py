@@ -24,7 +24,7 @@ _FROZEN_CLIP = {"augment": "flip", "group_size": 2, "batch_size": 4, "weight_dec
 FROZEN_CLIP_DEFAULTS: dict[str, dict[str, Any]] = {
     "label": DETECTRON_DEFAULTS["label"],
     "base": _FROZEN_CLIP | {"epochs": 10, "rate": 2e-3},
-    "train": _FROZEN_CLIP | {"epochs": 2, "rate": 5e-4},
+    "train": _FROZEN_CLIP | {"epochs": 2, "rate": 1e-3},
 }
 HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "baron": ("captions",)}
 HOST_INPUTS |= {"vild": ("teacher_vectors",)}

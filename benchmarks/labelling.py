@@ -49,7 +49,7 @@ def write_given(truth: dict, known: list[str], novel: list[str], every_photo: bo
 
 def run_row(row: str, options, truth: Path, known: list[str], novel: list[str], folder: Path) -> dict:
     data, (mode, variant) = options.shared / "data", row.split("-")
-    write_given(read(truth), known, novel, mode == "discover", given := folder / "known.json")
+    write_given(read(truth), known, novel, mode == "discover" and not options.scored, given := folder / "known.json")
     if mode == "loop":
         lvis = [each["name"].replace("_", " ") for each in read(data / "lvis/lvis_v1_categories.json")]
         (names := folder / "names.json").write_text(json.dumps(lvis if variant == "lvis" else known + novel))
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="+")
     parser.add_argument("--split", choices=("train", "val"), default="train")
     parser.add_argument("--novel", help="classes to hold out in place of OV-COCO's")
+    parser.add_argument("--scored", action="store_true", help="discover in the scored photos alone")
     parser.add_argument("--timed", action="store_true")
     parser.add_argument("--set", nargs="+", default=[], help="further settings")
     options = parser.parse_args()

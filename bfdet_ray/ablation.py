@@ -26,7 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "wrong scene": {"scene_choice": "wrong"},
     "literal equations": {"scale": 1.0, "centred": False, "rivals": False, "scene_prior": 0.0},
 }
-SWEEPS = {"alpha": (0.2, 0.9, 0.99), "beta": (0.8, 0.95)}
+SWEEPS = {"alpha": (0.2, 0.9), "beta": (0.8,)}
 
 
 def ablate(config: Config) -> str:

@@ -10,7 +10,8 @@ from bfdet_ray.config import LabelConfig
 from bfdet_ray.method.regions import inside
 
 BINS = 100
-PRECISION = 0.75
+# By matcher. CLIP names a strict detector's boxes, which has learnt so little that it gains more from many labels.
+PRECISIONS = {"detector": 0.75, "clip": 0.55}
 # With fewer right boxes than this above a cut, its precision is mostly chance.
 FEWEST_RIGHT = 50
 
@@ -31,8 +32,8 @@ def outcomes(boxes: Tensor, scores: Tensor, same_name: Tensor, annotated: Tensor
     return counts
 
 
-def calibrated_cut(counts: np.ndarray) -> float | None:
-    """The lowest right box's score from which the boxes have `PRECISION`, if enough of them do."""
+def calibrated_cut(counts: np.ndarray, precision: float) -> float | None:
+    """The lowest right box's score from which the boxes have this `precision`, if enough of them do."""
     wrong, right = counts[:, ::-1].cumsum(1)[:, ::-1]
-    sound = np.flatnonzero((counts[1] > 0) & (right >= FEWEST_RIGHT) & (right >= PRECISION * (wrong + right)))
+    sound = np.flatnonzero((counts[1] > 0) & (right >= FEWEST_RIGHT) & (right >= precision * (wrong + right)))
     return int(sound[0]) / BINS if len(sound) else None

@@ -9,6 +9,7 @@ from itertools import count
 
 from bfdet_ray.config import Config
 from bfdet_ray.data.coco import scored_annotation, write_coco
+from bfdet_ray.data.contents import label_ids
 from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import NoLabels
 from bfdet_ray.runtime.run import Stage
@@ -50,12 +51,9 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
             f"no labels: none of {shut['tried']} boxes passed the gate {shut['gate']}: {ADVICE[shut['gate']]}"
         )
 
-    categories = list(index.summary["categories"])
-    ids = {name_key(category["name"]): category["id"] for category in categories}
-    new = sorted(name for name in counts if name_key(name) not in ids)
-    for number, name in enumerate(new, index.summary["last_category_id"] + 1):
-        categories.append({"id": number, "name": name})
-        ids[name_key(name)] = number
+    ids, last = label_ids(index.summary, counts), index.summary["last_category_id"]
+    new = [{"id": ids[name_key(name)], "name": name} for name in sorted(counts) if ids[name_key(name)] > last]
+    categories = [*index.summary["categories"], *new]
 
     def annotations() -> Iterator[Row]:
         numbers = count(index.summary["last_annotation_id"] + 1)

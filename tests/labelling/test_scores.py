@@ -39,5 +39,5 @@ def test_an_annotation_makes_one_box_right_and_a_crowd_excuses():
 def test_the_cut_is_the_lowest_that_is_precise_enough_and_needs_evidence():
     counts = np.zeros((2, BINS), int)
     counts[:, 60], counts[:, 40], counts[:, 20] = (0, 60), (20, 20), (500, 5)
-    assert calibrated_cut(counts) == 0.4
-    assert calibrated_cut(counts // 4) is None
+    assert calibrated_cut(counts, 0.75) == 0.4
+    assert calibrated_cut(counts // 4, 0.75) is None

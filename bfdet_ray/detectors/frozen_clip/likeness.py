@@ -38,7 +38,12 @@ def along_axes(look: Tensor, reach: int) -> Tensor:
 def around_boxes(look: Tensor, boxes: Tensor, windows: Tensor, bins: int) -> list[Tensor]:
     """Two grids [B, R, bins, bins] over the windows: cosines with the box's core, and with that less the window."""
     core, whole = box_means(look, torch.cat([expand(boxes, CORE), windows], dim=1)).chunk(2, dim=1)
-    cosines = _unit(torch.cat([core, core - whole], dim=1)) @ look.flatten(1, 2).transpose(1, 2)
+    # In this order, since a CPU copies a transposed factor, and the map is the larger.
+    cosines = (
+        (look.flatten(1, 2) @ _unit(torch.cat([core, core - whole], dim=1)).transpose(1, 2))
+        .transpose(1, 2)
+        .contiguous()
+    )
     down, across = (each.to(look.dtype) for each in bin_weights(windows, look.shape[1], bins))
     return [GAIN * down @ each @ across.transpose(2, 3) for each in cosines.unflatten(2, look.shape[1:3]).chunk(2, 1)]
 

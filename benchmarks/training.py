@@ -14,6 +14,7 @@ import numpy as np
 
 from bfdet_ray import load_config
 from bfdet_ray.evaluation.bootstrap import Estimate
+from bfdet_ray.runtime import console
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
@@ -30,7 +31,7 @@ def scores(outer: Run, arguments: list[str], name: str, *settings: str) -> dict:
         with Run(load_config(arguments[0], [*arguments[1:], *own]), within=outer) as run:
             draws = Stages(run).resampled_scores()
         found[way] = np.array([draws[group] for group in GROUPS])
-        print(name, way, found[way][:, 0].round(1), flush=True)
+        console.say(f"{name} {way} {found[way][:, 0].round(1)}")
     return found
 
 

@@ -6,19 +6,22 @@ import numpy as np
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from bfdet_ray.config import LabelConfig
+from bfdet_ray.config import Config
 from bfdet_ray.method.regions import inside
 
 BINS = 100
-# By matcher. CLIP names a strict detector's boxes, which has learnt so little that it gains more from many labels.
-PRECISIONS = {"detector": 0.75, "clip": 0.55}
+# A strict detector has learnt so little that it gains more from many labels than from sure ones.
+PRECISIONS = {"pretrained": 0.75, "strict": 0.55}
 # With fewer right boxes than this above a cut, its precision is mostly chance.
 FEWEST_RIGHT = 50
 
 
-def usual_cut(label: LabelConfig) -> float:
-    """For photos with too few annotations. Among given names, fewer are wrong at one score."""
-    return 0.5 if label.matcher == "clip" else 0.17 if label.vocabulary else 0.2
+def default_cut(config: Config, counts: np.ndarray | None) -> float:
+    """From the `outcomes` if they are enough, or else a usual cut. Among given names, fewer are wrong at one score."""
+    is_strict = config.detector.is_strict
+    if counts is not None and (cut := calibrated_cut(counts, PRECISIONS["strict" if is_strict else "pretrained"])):
+        return cut
+    return 0.5 if is_strict else 0.17 if config.label.vocabulary else 0.2
 
 
 def outcomes(boxes: Tensor, scores: Tensor, same_name: Tensor, annotated: Tensor, crowds: Tensor) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bfdet_ray.config import LabelConfig
 from bfdet_ray.detectors.suppression import SCORE_FLOOR, suppress
-from bfdet_ray.labelling.calibration import BINS, PRECISIONS, calibrated_cut, outcomes, usual_cut
+from bfdet_ray.labelling.calibration import BINS, default_cut, outcomes
 from bfdet_ray.labelling.packing import as_boxes
 from bfdet_ray.labelling.pool import Pool, read_pool, score_boxes
 from bfdet_ray.labelling.tables import LABELS, strength
@@ -35,14 +35,8 @@ def match_boxes(run: Run, index: Stage, regions: Stage, objects: Stage | None, v
         {"gate": gate, "tried": int(counts[step]), "passed": int(counts[step + 1])} for step, gate in enumerate(GATES)
     ]
     # An LVIS photo is not annotated for every class, so a right box may have no annotation.
-    cut = None if index.summary["lvis"] else calibrated_cut(trials, PRECISIONS[run.config.label.matcher])
-    return {
-        "gates": gates,
-        "shard_sizes": regions.summary["shard_sizes"],
-        "cut": usual_cut(run.config.label) if cut is None else cut,
-        "calibrated": cut is not None,
-        "trials": trials.tolist(),
-    }
+    cut = default_cut(run.config, None if index.summary["lvis"] else trials)
+    return {"gates": gates, "shard_sizes": regions.summary["shard_sizes"], "cut": cut}
 
 
 def _match_shard(

@@ -73,7 +73,8 @@ def test_the_job_trains_labels_and_scores_masks(folder):
     metrics = json.loads((folder / "run/metrics.json").read_text())
     assert (metrics["track"], metrics["mode"], metrics["trained_on_validation"]) == ("strict", "discover", False)
     assert metrics["mask"]["apr"] is not None and metrics["box"]["ap50"] > 0
-    [base] = [json.loads(each.read_text())["summary"]["losses"] for each in folder.glob("run/stages/base-*/_DONE.json")]
+    [model] = folder.glob("run/stages/base-*/model")
+    base = json.loads((model.parent / "_DONE.json").read_text())["summary"]["losses"]
     assert base[-1]["total"] < base[0]["total"] / 2 and not any(each["bfdet"] for each in base)
     trained = json.loads((folder / "run/model/_DONE.json").read_text())["summary"]["losses"]
     assert any(each["bfdet"] > 0 for each in trained) and all(each["mask"] > 0 for each in trained)

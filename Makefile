@@ -5,7 +5,7 @@ SHARED_DATA := ../shared/data/coco-mini
 TEST_ENV := $(if $(CONDA),.conda,.venv)
 BIN := $(TEST_ENV)/bin
 
-.PHONY: demo test lint pytest
+.PHONY: demo test lint pytest long-test
 
 demo: .venv/installed
 	.venv/bin/bfdet demo
@@ -22,6 +22,9 @@ ifeq ($(wildcard $(SHARED_DATA)),)
 else
 	$(BIN)/pytest
 endif
+
+long-test: $(TEST_ENV)/installed
+	$(BIN)/pytest benchmarks/checks
 
 lint: $(TEST_ENV)/installed
 	$(BIN)/ruff check .

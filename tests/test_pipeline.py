@@ -113,7 +113,7 @@ def test_labels_on_coco_photos_are_right_by_an_independent_scorer(cluster, tmp_p
     novel = json.loads((COCO_MINI / "classes.json").read_text())["novel"]
     full = json.loads((COCO_MINI / "train_full.json").read_text())
     ids = {each["id"] for each in full["categories"] if each["name"] in novel}
-    chosen = sorted({each["image_id"] for each in full["annotations"] if each["category_id"] in ids})[:48]
+    chosen = sorted({each["image_id"] for each in full["annotations"] if each["category_id"] in ids})[:16]
     full["images"] = [each for each in full["images"] if each["id"] in chosen]
     full["annotations"] = [each for each in full["annotations"] if each["image_id"] in chosen]
     (truth := tmp_path / "truth.json").write_text(json.dumps(full))

@@ -5,11 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser
 from importlib.metadata import version
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE
-from bfdet_ray.fetching import DEFAULT_ROOT
+from bfdet_ray.defaults import DEFAULT_MIN_SCORE, DEFAULT_OUTPUTS, DEFAULT_ROOT, DETECTOR_KEY_VARIABLE
 from bfdet_ray.llm import listening
-from bfdet_ray.shipping import serving
-from bfdet_ray.shipping.exporting import DEFAULT_OUTPUTS
 
 CONFIGURED = {
     "run": "every stage that is missing or out of date",
@@ -76,7 +73,7 @@ def _serve_detector(command: ArgumentParser) -> None:
     command.add_argument(
         "--replicas", metavar="N", type=int, help="copies of the model, each on a GPU if there are any"
     )
-    _serve(command, serving.KEY_VARIABLE)
+    _serve(command, DETECTOR_KEY_VARIABLE)
 
 
 def _serve_llm(command: ArgumentParser) -> None:

@@ -1,8 +1,12 @@
 """The error that users are meant to read."""
 
-import re
+from __future__ import annotations
 
-from pydantic import ValidationError
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class BFDetError(Exception):

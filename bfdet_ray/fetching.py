@@ -9,14 +9,13 @@ from typing import Literal
 
 from bfdet_ray.config import absolute
 from bfdet_ray.data.archives import DATASETS, Archive, is_in_place, present_files, unpack
+from bfdet_ray.defaults import DEFAULT_ROOT
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_places
 
 # Unpacked bytes for each byte of an archive, rounded up.
 PHOTO_GROWTH, JSON_GROWTH = 1.05, 4
-
-DEFAULT_ROOT = "~/bfdet-data"
 
 
 def fetch(

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
+from bfdet_ray.config import absolute
 from bfdet_ray.data.images import Photo, as_photo, load_photo
+from bfdet_ray.defaults import DEFAULT_MIN_SCORE
 from bfdet_ray.detectors import load_detector
 from bfdet_ray.detectors.detecting import Wanted, detect_photos
 from bfdet_ray.detectors.protocol import Detections

@@ -10,8 +10,9 @@ from functools import partial
 from os import PathLike
 from pathlib import PurePosixPath
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
+from bfdet_ray.config import absolute
 from bfdet_ray.data.images import UnreadableImage, is_image_name, load_photo
+from bfdet_ray.defaults import DEFAULT_MIN_SCORE
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.access import check_places

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import bfdet_ray
 from bfdet_ray.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +49,24 @@ def test_check_loads_neither_torch_nor_ray(photos, annotations, tmp_path):
     code = "import sys; sys.modules.update(torch=None, ray=None); from bfdet_ray.cli import main; sys.exit(main())"
     settings = [f"data.images={photos}", f"data.annotations={annotations}", f"output={tmp_path}"]
     assert "3, with 4 known" in subprocess.check_output([sys.executable, "-c", code, "check", *settings], text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent", "said"),
+    [
+        ("--help", "pydantic pyarrow numpy PIL torch ray", "usage: bfdet"),
+        ("run label.alpah=1", "pyarrow numpy PIL torch ray", "did you mean label.alpha"),
+    ],
+)
+def test_help_and_a_wrong_setting_wait_for_no_large_library(arguments, absent, said):
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); from bfdet_ray.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True, check=True)
+    assert said in ended.stdout + ended.stderr
+
+
+def test_every_public_name_is_there_and_no_other():
+    assert [getattr(bfdet_ray, name).__name__ for name in bfdet_ray.__all__] == bfdet_ray.__all__
+    assert set(bfdet_ray.__all__) <= set(dir(bfdet_ray)) and not hasattr(bfdet_ray, "detect")
 
 
 def test_a_job_joins_the_cluster_that_it_is_given(cluster, photos, tiny, tmp_path, monkeypatch):

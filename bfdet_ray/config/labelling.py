@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from bfdet_ray.config.fields import Count, Endpoint, Location, ModelSource, Names, Positive, Section, Share
 
-DEFAULT_MIN_SCORE = 0.2
 CLIP_VIT, CLIP_RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
 CPU_LLM, GPU_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-8B"
 Engine = Literal["transformers", "vllm"]

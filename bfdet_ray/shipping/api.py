@@ -19,8 +19,8 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE
 from bfdet_ray.data.images import FORMATS, check_pixels
+from bfdet_ray.defaults import DEFAULT_MIN_SCORE
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm.api import RETRY_AFTER_SECONDS
 from bfdet_ray.llm.listening import digest

@@ -6,7 +6,8 @@ from typing import Literal
 
 import yaml
 
-from bfdet_ray.config import DEFAULT_MIN_SCORE, absolute
+from bfdet_ray.config import absolute
+from bfdet_ray.defaults import DEFAULT_MIN_SCORE, DEFAULT_OUTPUTS
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.export import FILE as LABELS_FILE
 from bfdet_ray.runtime import seals, storage
@@ -16,7 +17,6 @@ from bfdet_ray.shipping.questions import Classes, Question
 from bfdet_ray.shipping.targets import Place, check_file, writing
 
 Format = Literal["onnx", "coco", "yolo"]
-DEFAULT_OUTPUTS = {"onnx": "detector.onnx", "coco": "labels.json", "yolo": "labels-yolo"}
 ONNX_KINDS = ("owl", "frozen_clip")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bfdet_ray.config import ClusterConfig, absolute
+from bfdet_ray.defaults import DETECTOR_KEY_VARIABLE
 from bfdet_ray.detectors import check_installed
 from bfdet_ray.errors import BFDetError, last_line
 from bfdet_ray.llm import listening
@@ -16,13 +17,7 @@ from bfdet_ray.runtime.cluster import connect
 from bfdet_ray.runtime.model_folder import open_model_folder
 
 NAME = "bfdet-detector"
-# Not the LLM's variable, which may hold the key of a paid account.
-KEY_VARIABLE = "BFDET_DETECTOR_API_KEY"
 MAX_REQUESTS = 64
-
-
-def api_key() -> str:
-    return listening.api_key(KEY_VARIABLE)
 
 
 @contextmanager
@@ -44,7 +39,7 @@ def serve_detector(
         raise BFDetError(f"{port} is not a port")
     if min(replicas, max_requests) < 1:
         raise BFDetError("the replicas and the most requests must each be 1 or more")
-    key_digest = listening.key_digest(host, KEY_VARIABLE)
+    key_digest = listening.key_digest(host, DETECTOR_KEY_VARIABLE)
     files, card = open_model_folder(absolute(str(model)))
     check_installed(card["kind"])
     with connect(ClusterConfig(address=address)) as capacity:

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from bfdet_ray.cli import main
+from bfdet_ray.defaults import DETECTOR_KEY_VARIABLE
 from bfdet_ray.llm.listening import digest
 from bfdet_ray.shipping import api
 from bfdet_ray.shipping.questions import Detection
-from bfdet_ray.shipping.serving import KEY_VARIABLE
 
 CARD = {"kind": "owl", "known": ["person"], "learned": ["cat"]}
 
@@ -152,7 +152,7 @@ def test_the_openapi_page_describes_the_request_and_the_answer():
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("{model} --host 0.0.0.0", f"needs a key of 16 characters or more in {KEY_VARIABLE}"),
+        ("{model} --host 0.0.0.0", f"needs a key of 16 characters or more in {DETECTOR_KEY_VARIABLE}"),
         ("{model} --port 0", "not a port"),
         ("{model} --replicas 0", "1 or more"),
         ("nowhere", "does not exist"),
@@ -161,7 +161,7 @@ def test_the_openapi_page_describes_the_request_and_the_answer():
     ],
 )
 def test_a_bad_service_is_one_line_before_any_cluster(arguments, named, model, monkeypatch, capsys):
-    monkeypatch.setenv(KEY_VARIABLE, "short")
+    monkeypatch.setenv(DETECTOR_KEY_VARIABLE, "short")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr("bfdet_ray.shipping.serving.connect", None)
     assert main(["serve", "detector", *arguments.format(model=model).split()]) == 1

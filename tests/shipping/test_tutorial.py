@@ -23,7 +23,7 @@ from pycocotools.coco import COCO
 
 import bfdet_ray
 from bfdet_ray.cli import main
-from bfdet_ray.shipping.serving import KEY_VARIABLE
+from bfdet_ray.defaults import DETECTOR_KEY_VARIABLE
 from tests.fake_llm import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def printed(url, photos, tiny, tmp_path_factory):
         # On a running cluster, `serve` returns once it is up.
         patch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
         patch.setenv("no_proxy", "127.0.0.1")
-        patch.delenv(KEY_VARIABLE, raising=False)
+        patch.delenv(DETECTOR_KEY_VARIABLE, raising=False)
         shutil.copytree(photos, "photos")
         blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", PAGE.replace("8000", url.rpartition(":")[2]))
         try:

@@ -24,7 +24,7 @@ RUN version="$(/opt/bfdet/bin/python -c 'import platform; print(platform.python_
     && /opt/vllm/bin/pip install --no-cache-dir boto3 "$(sed -n 's/^ray==/ray[llm]==/p' constraints.txt)"
 
 # The dependencies come before the code, so that a change to the code rebuilds only the last layers.
-COPY pyproject.toml README.md ./
+COPY pyproject.toml LICENSE README.md ./
 RUN mkdir bfdet_ray \
     && /opt/bfdet/bin/pip install --no-cache-dir --constraint <(grep -v '^torch' constraints.txt) . \
     && rm -rf build

@@ -50,9 +50,12 @@ _EXPORTS = {
 
 def load(model: str | PathLike[str], precision: Literal["mixed", "float32"] | None = None) -> Model:
     """The detector in a run folder or its `model/`, by default at the precision of its run. It needs no Ray."""
-    from bfdet_ray.model import Model
+    from bfdet_ray.runtime.collector import paused
 
-    return Model(model, precision)
+    with paused():
+        from bfdet_ray.model import Model
+
+        return Model(model, precision)
 
 
 if not TYPE_CHECKING:  # A type checker would accept any name.

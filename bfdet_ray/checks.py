@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 from bfdet_ray.config import Config
 from bfdet_ray.config.data import BELOW_ROOT
-from bfdet_ray.data.index import MOST_NAMED
 from bfdet_ray.data.names import FILE_SUFFIXES, name_key, singular
 from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.errors import BFDetError
@@ -151,13 +150,10 @@ def report_findings(run: Run, findings: Findings) -> None:
     if len(findings.errors) == 1:  # The exception says it.
         kinds["error:"] = []
     file = f"{run.folder}/{PROBLEMS_FILE}"
-    if any(len(lines) > MOST_NAMED for lines in kinds.values()):
+    if any(len(lines) > console.MOST_LISTED for lines in kinds.values()):
         run.claim_folder()
         everything = (f"{kind} {line}\n" for kind, lines in kinds.items() for line in lines)
         storage.write_bytes(file, "".join(everything).encode(errors="replace"))
     for kind, lines in kinds.items():
-        for line in lines[:MOST_NAMED]:
-            console.say(f"{kind} {line}")
-        if len(lines) > MOST_NAMED:
-            console.say(f"{kind} {len(lines) - MOST_NAMED:,} more, which {file} lists")
+        console.say_first(kind, lines, f"more, which {file} lists")
     findings.stop_on_errors()

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
-from pathlib import PurePosixPath
 
 from bfdet_ray.config import absolute
-from bfdet_ray.data.images import UnreadableImage, is_image_name, load_photo
 from bfdet_ray.defaults import DEFAULT_MIN_SCORE
 from bfdet_ray.errors import BFDetError
-from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_places
 from bfdet_ray.runtime.model_folder import category_ids, open_model_folder, trained_names
 from bfdet_ray.shipping.clusters import is_shared
-from bfdet_ray.shipping.found import Finder, Found, drawing_path, is_drawing, write_found
+from bfdet_ray.shipping.files import ImageFile, drawing_path, find_images
+from bfdet_ray.shipping.finder import Finder, find_here
+from bfdet_ray.shipping.found import Found, write_found
 from bfdet_ray.shipping.questions import Classes, Detection, Question
-from bfdet_ray.shipping.streaming import ImageFile, read_found, stream_photos
+from bfdet_ray.shipping.streaming import read_found, stream_photos
 from bfdet_ray.shipping.targets import Place, check_file, check_folder
 
 # Starting a cluster takes longer than it saves on fewer.
@@ -53,7 +52,7 @@ def predict_each(
     """`predict` for more photos than memory holds. All the work is done, and written, when the first is asked for."""
     places = [absolute(str(place)) for place in ([images] if isinstance(images, str | PathLike) else images)]
     check_places(places)
-    files = _find(places)
+    files = find_images(places)
     weights, card = open_model_folder(absolute(str(model)))
     question = Question.checked(classes, min_score, trained_names(card))
     file, drawings = (absolute(str(place)) if place else None for place in (output, draw))
@@ -63,7 +62,7 @@ def predict_each(
     read: Callable[[], Iterator[Found]]
     with ExitStack() as cleanup:
         if len(files) <= MOST_WITHOUT_RAY:
-            found, skipped = _here(Finder(weights.source, question, drawings), files)
+            found, skipped = find_here(Finder(weights.source, question, drawings), files)
             read = found.__iter__
         else:
             if not file and is_shared(address):
@@ -77,44 +76,6 @@ def predict_each(
             if work:
                 cleanup.callback(storage.delete, work)
         yield from ((photo.name, photo.detections) for photo in read())
-
-
-def _here(finder: Finder, files: Sequence[ImageFile]) -> tuple[list[Found], list[str]]:
-    """What is found in this process, and a line for each photo that cannot be read."""
-    found: list[Found] = []
-    skipped, size = [], finder.model.batch_size
-    with console.progress("predict", len(files), "photo") as bar:
-        for start in range(0, len(files), size):
-            part, photos = files[start : start + size], {}
-            for file in part:
-                try:
-                    photos[file.name] = load_photo(file.location)
-                except UnreadableImage as error:
-                    skipped.append(str(error))
-                    console.say(f"skipped {error}")
-            found += finder.find(list(photos), list(photos.values()))
-            bar.update(len(part))
-    if not found:
-        raise BFDetError("none of the images can be read")
-    return found, skipped
-
-
-def _find(places: Sequence[str]) -> list[ImageFile]:
-    """An image's name is its path below the folder given, or its whole path if two would clash."""
-    files: dict[str, ImageFile] = {}
-    for place in places:
-        if storage.is_folder(place):
-            listed = ((name, stamp) for name, stamp in storage.list_files(place).items() if is_image_name(name))
-            own = [ImageFile(name, f"{place}/{name}", stamp) for name, stamp in listed if not is_drawing(name)]
-        elif storage.exists(place):
-            own = [ImageFile(PurePosixPath(place).name, place, storage.stamps(place)[""])]
-        else:
-            raise BFDetError(f"{place} does not exist")
-        files |= {file.location: file for file in own}
-    if not files:
-        raise BFDetError(f"there are no images in {', '.join(places)}")
-    uses = Counter(file.name for file in files.values())
-    return [file if uses[file.name] == 1 else file._replace(name=file.location) for file in files.values()]
 
 
 def _check_targets(output: str | None, draw: str | None, files: Sequence[ImageFile]) -> None:

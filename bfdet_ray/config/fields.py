@@ -58,6 +58,7 @@ Names = Annotated[list[str], BeforeValidator(split_names), Field(max_length=MAX_
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
+_NAMES = TypeAdapter(Names)
 
 
 class Section(BaseModel):
@@ -69,7 +70,7 @@ class Section(BaseModel):
 def checked_names(names: Iterable[str] | str) -> list[str]:
     """Class names that were given outside the settings, under the same rules."""
     try:
-        checked = TypeAdapter(Names).validate_python(names if isinstance(names, str) else list(names))
+        checked = _NAMES.validate_python(names if isinstance(names, str) else list(names))
     except ValidationError as error:
         raise BFDetError(f"bad classes: {describe(error)}") from None
     if not checked:

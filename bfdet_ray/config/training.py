@@ -52,7 +52,7 @@ class Schedule(Section):
     """Steps between checkpoints."""
 
     @model_validator(mode="after")
-    def _divisible(self) -> Self:
+    def _has_work_for_each_worker(self) -> Self:
         if self.workers > self.batch_size:
             raise ValueError(f"{self.workers} workers need a batch_size of {self.workers} or more")
         return self

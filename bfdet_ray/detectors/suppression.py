@@ -8,6 +8,7 @@ from torchvision.ops import batched_nms, box_iou
 
 NMS_IOU = 0.5
 MAX_DETECTIONS = 100
+PAIRS_PER_DETECTION = 3
 # Below this a box is not a candidate at all.
 SCORE_FLOOR = 0.01
 
@@ -23,7 +24,7 @@ def suppress(
 
 def choose(boxes: Tensor, scores: Tensor, most: int, min_score: float) -> tuple[Tensor, Tensor, Tensor]:
     """The detections among boxes [N, 4] with `scores` [N, C]: their boxes, scores and classes, on the CPU."""
-    best, rows, classes = best_pairs(scores, 3 * most)
+    best, rows, classes = best_pairs(scores, PAIRS_PER_DETECTION * most)
     kept = suppress(boxes[rows], best, classes, most=most)
     kept = kept[best[kept] >= min_score]
     return boxes[rows[kept]].cpu(), best[kept].cpu(), classes[kept].cpu()

@@ -9,7 +9,6 @@ from itertools import compress
 import torch
 
 from bfdet_ray.data.coco import MAX_FILE_BYTES, parse_coco
-from bfdet_ray.data.index import MOST_NAMED
 from bfdet_ray.data.names import clean, name_key
 from bfdet_ray.data.photos import pair_records, size_problem
 from bfdet_ray.data.problems import Findings, first_few
@@ -70,10 +69,7 @@ def _new(labels: list[Row], record: Row) -> list[Row]:
 def _tell(findings: Findings) -> None:
     for line in findings.warnings:
         console.say(f"warning: {line}")
-    for line in findings.skipped[:MOST_NAMED]:
-        console.say(f"skipped {line}")
-    if (rest := len(findings.skipped) - MOST_NAMED) > 0:
-        console.say(f"skipped {rest:,} more images of train.labels, which fit no photo")
+    console.say_first("skipped", findings.skipped, "more images of train.labels, which fit no photo")
     findings.stop_on_errors()
 
 

@@ -2,99 +2,28 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from hotcoco.mask import bbox_iou
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from bfdet_ray.data.names import MAX_NAME_LENGTH, clean, name_key
-from bfdet_ray.errors import BFDetError, NoLabels, describe
+from bfdet_ray.data.names import clean, name_key
+from bfdet_ray.errors import NoLabels
+from bfdet_ray.labelling.decisions import Review, as_bbox, read_review
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import Row
 
-MOST_BYTES = 2**24
-MOST_NOTES_SAID = 20
 # A rerun on other hardware moves a box a little.
 SAME_LABEL_IOU = 0.9
 # Matching's own threshold for two boxes of one name. Importing it would load torch.
 SAME_OBJECT_IOU = 0.5
-
-
-def _name(text: str) -> str:
-    if not name_key(text):
-        raise ValueError("a name is empty")
-    return clean(text)
-
-
-Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_name)]
-Pixels = Annotated[float, Field(allow_inf_nan=False)]
-
-
-class RejectedLabel(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    file_name: Annotated[str, Field(min_length=1)]
-    name: Name
-    bbox: tuple[Pixels, Pixels, Annotated[Pixels, Field(gt=0)], Annotated[Pixels, Field(gt=0)]]
-
-
-class Review(BaseModel):
-    """Decisions are about the labeller's own names and apply at once, so that two names can be swapped."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    format_version: Literal[1] = 1
-    rejected_names: list[Name] = []
-    renamed: dict[Name, Name] = {}
-    rejected_labels: list[RejectedLabel] = []
-
-    @model_validator(mode="after")
-    def _one_fate_each(self) -> Self:
-        rejected = set(map(name_key, self.rejected_names))
-        if both := [name for name in self.renamed if name_key(name) in rejected]:
-            raise ValueError(f"'{both[0]}' is both rejected and renamed")
-        return self
-
-
-def read_review(location: str) -> Review:
-    if storage.is_folder(location) or not storage.exists(location):
-        raise BFDetError(f"the review {location} does not exist, or is a folder")
-    if storage.info(location).size > MOST_BYTES:
-        raise BFDetError(f"the review {location} is over the limit of {MOST_BYTES // 2**20} MB")
-    try:
-        content = json.loads(storage.read_bytes(location), object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise BFDetError(f"the review {location} is nested too deeply") from None
-    except UnicodeDecodeError:
-        raise BFDetError(f"the review {location} is not UTF-8: save it again as UTF-8") from None
-    except ValueError as error:
-        raise BFDetError(f"the review {location} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict) or (content and not content.keys() & Review.model_fields):
-        raise BFDetError(f"{location} is not a review: save one from report.html")
-    if isinstance(version := content.get("format_version"), int) and version > 1:
-        raise BFDetError(f"the review {location} has format {version}, and this release reads 1: upgrade bfdet-ray")
-    try:
-        return Review.model_validate(content)
-    except ValidationError as error:
-        raise BFDetError(f"the review {location}: {clean(describe(error))}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
-    """JSON would keep the last of two decisions about one name, and say nothing."""
-    seen: Row = {}
-    for key, value in pairs:
-        if seen.setdefault(name_key(key), value) != value:
-            raise ValueError(f"'{clean(key)}' is given twice")
-    return dict(pairs)
 
 
 def apply_review(location: str, index: Stage, matches: Stage, known: list[str], folder: str) -> Row:
@@ -107,10 +36,7 @@ def apply_review(location: str, index: Stage, matches: Stage, known: list[str], 
     if tried and not passed:
         raise NoLabels(f"no labels: the review {location} leaves none of {tried} boxes")
     notes = reviewer.notes()
-    for note in notes[:MOST_NOTES_SAID]:
-        console.say(f"review: {note}")
-    if len(notes) > MOST_NOTES_SAID:
-        console.say(f"review: {len(notes) - MOST_NOTES_SAID} more notes, which the report lists")
+    console.say_first("review:", notes, "more notes, which the report lists")
     return matches.summary | {
         "gates": [*matches.summary["gates"], {"gate": "review", "tried": tried, "passed": passed}],
         "review": {"decisions": reviewer.decisions(), "sources": reviewer.sources(), "notes": notes},
@@ -145,11 +71,6 @@ def _with(struct: pa.StructArray, name: str, values: Any) -> pa.StructArray:
     """The structs with one field's values replaced."""
     arrays = [pa.array(values, each.type) if each.name == name else struct.field(each.name) for each in struct.type]
     return pa.StructArray.from_arrays(arrays, fields=list(struct.type))
-
-
-def as_bbox(box: Sequence[float]) -> list[float]:
-    """COCO's x, y, width and height, which is how a review gives a box."""
-    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
 
 
 class _Reviewer:

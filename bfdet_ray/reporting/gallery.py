@@ -10,8 +10,8 @@ from itertools import chain
 import pyarrow.parquet as pq
 
 from bfdet_ray.data.names import MAX_NAME_LENGTH, name_key
+from bfdet_ray.labelling.decisions import Review, as_bbox
 from bfdet_ray.labelling.export import cut
-from bfdet_ray.labelling.review import Review, as_bbox
 from bfdet_ray.reporting.pictures import make_pictures
 from bfdet_ray.reporting.sample import Place, Sample, draw_sample, level
 from bfdet_ray.runtime import storage

@@ -1,4 +1,4 @@
-// The reviewer's decisions. They are about the labeller's own names, each card's `sources`, as in labelling/review.py.
+// The reviewer's decisions. They are about the labeller's own names, each card's `sources`, as in labelling/decisions.py.
 
 const REJECTED = null;
 const labelKey = (entry) => JSON.stringify([entry.file_name, entry.name, entry.bbox]);

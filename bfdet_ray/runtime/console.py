@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TextIO
 
 from tqdm import tqdm
+
+MOST_LISTED = 20
 
 _terminal: TextIO | None = None
 
@@ -20,6 +22,8 @@ def _stream() -> TextIO:
 
 def printable(line: str) -> str:
     """A name must not move the terminal's cursor."""
+    if line.isprintable():
+        return line
     return "".join(letter if _is_harmless(letter) else ascii(letter)[1:-1] for letter in line)
 
 
@@ -40,6 +44,14 @@ def say(message: str) -> None:
     _stream().flush()
 
 
+def say_first(prefix: str, lines: Sequence[str], others: str) -> None:
+    """The start of a list, and then the number of `others`, such as "more, which the report lists"."""
+    for line in lines[:MOST_LISTED]:
+        say(f"{prefix} {line}")
+    if len(lines) > MOST_LISTED:
+        say(f"{prefix} {len(lines) - MOST_LISTED:,} {others}")
+
+
 def progress(title: str, total: int, unit: str) -> tqdm:
     """A progress bar. In a log it moves rarely."""
     interval = 0.2 if _stream().isatty() else 30
@@ -56,7 +68,8 @@ def divert_output(log: IO[bytes]) -> Iterator[None]:
     for stream in streams:
         stream.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with open(saved[2], "w", closefd=False, errors="backslashreplace") as terminal:
+    # Closing these closes the copies.
+    with os.fdopen(saved[1], "wb"), os.fdopen(saved[2], "w", errors="backslashreplace") as terminal:
         # A notebook's or a test's stderr is not descriptor 2, and needs no rescue.
         _terminal = terminal if sys.stderr is sys.__stderr__ else sys.stderr
         for descriptor in saved:
@@ -72,5 +85,3 @@ def divert_output(log: IO[bytes]) -> Iterator[None]:
                     os.dup2(nowhere.fileno(), descriptor)  # For what a full disk would not take.
                     stream.flush()
                     os.dup2(copy, descriptor)
-    for copy in saved.values():
-        os.close(copy)

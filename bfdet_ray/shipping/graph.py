@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import nms
 
-from bfdet_ray.detectors.suppression import MAX_DETECTIONS, NMS_IOU, SCORE_FLOOR, best_pairs, has_area
+from bfdet_ray.detectors.suppression import (
+    MAX_DETECTIONS,
+    NMS_IOU,
+    PAIRS_PER_DETECTION,
+    SCORE_FLOOR,
+    best_pairs,
+    has_area,
+)
 from bfdet_ray.model import Model
 from bfdet_ray.runtime.storage import FORMAT_VERSION
 from bfdet_ray.shipping.questions import Question
@@ -51,7 +58,7 @@ class _FloatBounds(TorchFunctionMode):
 
 def choose_traceably(boxes: Tensor, scores: Tensor, min_score: float) -> tuple[Tensor, Tensor, Tensor]:
     """`suppression.choose` for boxes from 0 to 1, without its branches on how many candidates there are."""
-    best, rows, classes = best_pairs(scores, 3 * MAX_DETECTIONS)
+    best, rows, classes = best_pairs(scores, PAIRS_PER_DETECTION * MAX_DETECTIONS)
     boxes = boxes[rows]
     # Each class is moved clear of the others, by its first candidate's place: its own number may drown the box.
     places = (classes[:, None] == classes).float().argmax(1)

@@ -12,6 +12,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from bfdet_ray import load
 from bfdet_ray.data.images import Photo, UnreadableImage, load_photo
 from bfdet_ray.errors import last_line
 from bfdet_ray.llm.listening import listen_on_node_address_only
@@ -76,11 +77,9 @@ class DetectorReplica:
     def __init__(self, model: str, threads: int) -> None:
         import torch
 
-        from bfdet_ray.model import Model
-
         listen_on_node_address_only()
         torch.set_num_threads(threads)
-        self.model = Model(model)
+        self.model = load(model)
         self.model.vocabulary(tuple(self.model.classes))  # So that the first request does not wait for it.
         # One image at a time is at its full size, which bounds the memory.
         self.decoder = ThreadPoolExecutor(1)

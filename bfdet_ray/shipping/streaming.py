@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,21 +13,12 @@ from bfdet_ray.data.index import write_shards
 from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
-from bfdet_ray.shipping.found import Finder, Found
+from bfdet_ray.shipping.files import ImageFile
+from bfdet_ray.shipping.finder import Finder
+from bfdet_ray.shipping.found import Found
 from bfdet_ray.shipping.questions import Question
 
 SCHEMA = pa.schema({"name": pa.string(), "file_name": pa.string()})
-
-
-class ImageFile(NamedTuple):
-    name: str
-    location: str
-    stamp: str
-
-    @property
-    def store(self) -> str:
-        """What comes before the slash that starts its path: nothing on a disk, and `s3:/` on S3."""
-        return "" if self.location.startswith("/") else f"{self.location.partition('/')[0]}/"
 
 
 def stream_photos(

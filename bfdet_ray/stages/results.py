@@ -40,7 +40,7 @@ class ResultStages(LabellingStages):
         _ = self.weak_index, config.train.labels and self.matches, config.data.teacher_vectors and self.teacher
         _ = config.detector.is_strict and self.origin
         if config.label.review:
-            from bfdet_ray.labelling.review import read_review
+            from bfdet_ray.labelling.decisions import read_review
 
             read_review(config.label.review)
 

@@ -8,8 +8,9 @@ import pytest
 
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling import review
+from bfdet_ray.labelling.decisions import MOST_BYTES, as_bbox, read_review
 from bfdet_ray.labelling.export import cut
-from bfdet_ray.labelling.review import apply_review, as_bbox, read_review
+from bfdet_ray.labelling.review import apply_review
 from bfdet_ray.runtime.run import Stage
 from bfdet_ray.runtime.storage import shard_path
 from tests.reporting.stored import KNOWN, label, store
@@ -147,7 +148,7 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, encoding):
         (b'{"images": [], "annotations": []}', "is not a review"),
         (b"[]", "is not a review"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param(b" " * (review.MOST_BYTES + 1), "over the limit of 16 MB", id="large"),
+        pytest.param(b" " * (MOST_BYTES + 1), "over the limit of 16 MB", id="large"),
         (b'{"format_version": 2, "other": 1}', "upgrade"),
         (b'{"format_version": 1, "rename": {}}', "rename: Extra"),
         (b'{"rejected_names": "a"}', "rejected_names: .* list"),

@@ -1,0 +1,25 @@
+"""Python's garbage collector, which finds nothing to free among the many objects that torch and transformers make."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For importing them and loading a model, of which it would take a fifth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def skip_at_exit() -> None:
+    """For a command. Python would go through them all again as it ends."""
+    atexit.register(gc.freeze)

@@ -16,6 +16,7 @@ from bfdet_ray.errors import BFDetError
 from bfdet_ray.evaluation.choice import check_evaluator
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.hub import pin
+from bfdet_ray.runtime.model_folder import CARD
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.runtime.storage import Row
 
@@ -39,11 +40,19 @@ def check_locations(config: Config) -> None:
             raise BFDetError(f"{key} is in this run's own {folder}/, which it would overwrite: set another output")
     if "/runtime_resources/working_dir_files/" in config.output:
         raise BFDetError("output is in the job's temporary working directory, which Ray deletes: give a whole path")
+    if (weights := config.detector.weights) and _is_run_folder(weights):
+        raise BFDetError(f"detector.weights={weights} is a run folder: give {weights}/model")
     for key, source in config.model_sources.items():
         if source.startswith("/"):
             pin(source)
             if key.startswith("vlm.") and not storage.exists(f"{source}/open_clip_config.json"):
                 raise BFDetError(f"{key}={source} is not an open_clip model")
+
+
+def _is_run_folder(source: str) -> bool:
+    """It holds weights, so it would pass for a model until a worker opened it."""
+    is_stored = source.startswith("/") or "://" in source
+    return is_stored and storage.exists(f"{source}/model/{CARD}")
 
 
 def _check_present(config: Config) -> None:

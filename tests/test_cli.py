@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
         ("run {data} {validated} data.novel=zebra", "cannot be scored"),
         ("run {data} output=here detector.weights=./here/model", "would overwrite"),
         ("run {data} detector.weights=./missing", "missing does not exist"),
+        ("run {data} detector.weights=./earlier", "earlier/model"),
         ("check {data} vlm.model=./missing", "missing does not exist"),
         ("run {data} data.novel=buses data.known=bus", "did you mean 'bus'"),
         ("run {data} data.novel=cars", "did you mean 'car'"),
@@ -39,6 +40,8 @@ def test_bad_input_is_one_line_before_any_cluster(arguments, named, photos, anno
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("bfdet_ray.runtime.run.connect", None)
     Path("taken").touch()
+    Path("earlier/model").mkdir(parents=True)
+    Path("earlier/model/bfdet.json").touch()
     parts = {"annotated": f"data.annotations={annotations}", "validated": f"data.val_annotations={annotations}"}
     assert main(arguments.format(data=f"data.images={photos}", photos=photos, **parts).split()) == 1
     [line] = [each for each in capsys.readouterr().err.splitlines() if not each.startswith("warning: ")]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from pydantic import ValidationError
@@ -35,7 +35,7 @@ def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tupl
 
 def load_config(file: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Settings from `file`, then from `key=value` overrides. Paths are relative to the working directory."""
-    values = _file_values([Path(file)]) if file else {}
+    values = _file_values([str(file)]) if file else {}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
@@ -80,12 +80,12 @@ def _names_in(key: str, file: str, root: Any) -> list[str]:
         raise BFDetError(f"{key}: {error}") from None
 
 
-def _file_values(chain: list[Path]) -> dict[str, Any]:
+def _file_values(chain: list[str]) -> dict[str, Any]:
     """The last file's settings by dotted key, over those of the files that it `extends`."""
     file = chain[-1]
-    if file.resolve() in [each.resolve() for each in chain[:-1]] or len(chain) > MOST_FILES:
+    if absolute(file) in map(absolute, chain[:-1]) or len(chain) > MOST_FILES:
         raise BFDetError(f"{chain[0]} extends files in a circle, or more than {MOST_FILES} deep, at {file}")
-    given = list(_flatten(_parse(_read(file), str(file)) or {}, str(file)))
+    given = list(_flatten(_parse(_read(file), file) or {}, file))
     if repeated := [key for key, count in Counter(key for key, _ in given).items() if count > 1]:
         raise BFDetError(f"{file}: {repeated[0]} is given twice")
     own = dict(given)
@@ -94,16 +94,32 @@ def _file_values(chain: list[Path]) -> dict[str, Any]:
     if not _is_flat(parents):
         raise BFDetError(f"{file}: extends must be a file or a list of files")
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited |= _file_values([*chain, file.parent / Path(str(parent)).expanduser()])
+        inherited |= _file_values([*chain, _beside(file, parent)])
     return inherited | own
 
 
-def _read(file: str | Path) -> bytes:
+def _beside(file: str, other: str) -> str:
+    if "://" in file or "://" in other:
+        return joined(file.rpartition("/")[0], other)
+    return str(Path(file).parent / Path(other).expanduser())
+
+
+def _open(file: str) -> BinaryIO:
+    """A local file does without pyarrow, so that a wrong setting is named at once."""
+    if "://" not in file:
+        return Path(file).expanduser().open("rb")
+    from bfdet_ray.runtime import access, storage
+
+    access.check_places([file])
+    return storage.open_read(file)
+
+
+def _read(file: str) -> bytes:
     try:
-        with Path(file).open("rb") as opened:
+        with _open(file) as opened:
             content = opened.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise BFDetError(f"cannot read the settings file {file}: {error.strerror}") from None
+        raise BFDetError(f"cannot read the settings file {file}: {error.strerror or one_line(error)}") from None
     if len(content) > MAX_FILE_BYTES:
         raise BFDetError(f"the settings file {file} is over the limit of {MAX_FILE_BYTES // 10**6} MB")
     return content

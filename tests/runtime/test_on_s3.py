@@ -6,7 +6,7 @@ import threading
 import pytest
 from botocore.exceptions import ClientError
 
-from bfdet_ray import BFDetError, ask_llm
+from bfdet_ray import BFDetError, ask_llm, load_config
 from bfdet_ray.cli import main
 from bfdet_ray.runtime import lease, s3, storage
 from tests.faults.store import BUCKET, WEED, seaweed
@@ -65,3 +65,12 @@ def test_a_lock_that_cannot_be_taken_is_one_line(store, monkeypatch):
     monkeypatch.setattr(store.relay, "is_down", True)
     with pytest.raises(BFDetError, match=f"cannot lock {ROOT}/plain: "), lease.held(f"{ROOT}/plain"):
         pass
+
+
+def test_settings_come_from_a_bucket_as_the_reports_command_gives_them(store):
+    storage.write_bytes(f"{ROOT}/settings/shared.yaml", b"seed: 4\ndata.images: /photos\n")
+    storage.write_bytes(f"{ROOT}/settings/run/config.yaml", b"extends: ../shared.yaml\ntrain.steps: 7\n")
+    config = load_config(f"{ROOT}/settings/run/config.yaml")
+    assert (config.seed, config.train.steps) == (4, 7)
+    with pytest.raises(BFDetError, match=r"cannot read the settings file .*/gone\.yaml"):
+        load_config(f"{ROOT}/settings/gone.yaml")

@@ -7,32 +7,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from bfdet_ray.config.fields import Count, ModelSource, Section
-from bfdet_ray.config.labelling import CLIP_RESNET, CLIP_VIT
+from bfdet_ray.config.kinds import COMMON_KEYS, DETECTRON, KINDS, Kind, find_kind
+from bfdet_ray.config.labelling import CLIP_RESNET
 
-OWL = "google/owlvit-base-patch32"
-HOSTS = {
-    "owl": ("base",),
-    "frozen_clip": ("base",),
-    "faster_rcnn_c4": ("base", "detic", "vldet", "baron"),
-    "centernet2": ("base", "detic", "vldet"),
-    "mask_rcnn_fpn": ("base", "vild", "baron"),
-    "clip_c4": ("base", "regionclip"),
-}
 IMAGENET_WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.tv_in1k",
     "swin_t": "timm/swin_tiny_patch4_window7_224.ms_in1k",
     "swin_b": "timm/swin_base_patch4_window7_224.ms_in22k",
 }
-# The settings that the two kinds in plain torch read. The others describe a detectron2 detector.
-OWL_KEYS = {"kind", "host", "weights", "proposals", "batch_size", "detections"}
-KEYS = {"owl": OWL_KEYS, "frozen_clip": OWL_KEYS | {"clip", "image_size", "channels", "rois", "merge"}}
-FROZEN_CLIP = {"clip": CLIP_RESNET, "image_size": 576, "channels": 128, "rois": 40, "proposals": 48}
 
 
 class DetectorConfig(Section):
-    kind: Literal["owl", "frozen_clip", "faster_rcnn_c4", "centernet2", "mask_rcnn_fpn", "clip_c4"] = "owl"
-    """The detector family. All but `owl` and `frozen_clip` need detectron2."""
+    kind: str = "owl"
+    """`owl`, `frozen_clip`, or [your own](detectors.md) as `module:Class`. On detectron2: `faster_rcnn_c4`,
+    `centernet2`, `mask_rcnn_fpn` or `clip_c4`."""
     host: Literal["base", "vild", "detic", "regionclip", "vldet", "baron"] = "base"
     """The open-vocabulary method around it."""
     weights: ModelSource | None = None
@@ -75,41 +64,37 @@ class DetectorConfig(Section):
     def _by_kind(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kind, host = given.get("kind", "owl"), given.get("host")
-        defaults: dict[str, Any] = {"weights": OWL}
-        if kind == "frozen_clip":
-            defaults = FROZEN_CLIP
-        elif kind != "owl":
-            defaults = {
-                "variant": "lvis" if kind == "centernet2" else "coco",
-                "masks": kind in ("centernet2", "mask_rcnn_fpn"),
-                "clip": CLIP_RESNET if kind == "clip_c4" or host == "vldet" else CLIP_VIT,
-                "backbone_weights": IMAGENET_WEIGHTS.get(str(given.get("backbone", "resnet50"))),
-            }
+        kind = find_kind(str(given.get("kind") or "owl"))
+        defaults = dict(kind.defaults)
+        if "backbone" in kind.keys:
+            defaults["backbone_weights"] = IMAGENET_WEIGHTS.get(str(given.get("backbone", "resnet50")))
+        if given.get("host") == "vldet":
+            defaults["clip"] = CLIP_RESNET
         return defaults | {key: value for key, value in given.items() if value is not None}
 
     @model_validator(mode="after")
     def _goes_together(self) -> Self:
-        if self.host not in HOSTS[self.kind]:
-            kinds = " or ".join(kind for kind, hosts in HOSTS.items() if self.host in hosts)
+        if self.host not in self.traits.hosts:
+            kinds = " or ".join(name for name, kind in KINDS.items() if self.host in kind.hosts)
             raise ValueError(f"the host {self.host} does not go with {self.kind}: it needs kind {kinds}")
         for key, field in type(self).model_fields.items():
-            applies = key in KEYS[self.kind] if self.kind in KEYS else key != "merge"
-            if not applies and getattr(self, key) != field.default:
+            if key not in COMMON_KEYS | self.traits.keys and getattr(self, key) != field.default:
                 raise ValueError(f"{key} does not apply to kind {self.kind}")
         if self.kind == "frozen_clip" and self.image_size % 32:
             raise ValueError("frozen_clip needs an image_size that is a multiple of 32")
         if self.backbone.startswith("swin") and self.kind != "centernet2":
             raise ValueError(f"the backbone {self.backbone} needs kind centernet2")
-        if self.proposer and self.kind != "clip_c4":
-            raise ValueError("only kind clip_c4 has a separate proposer")
         return self
 
     @property
+    def traits(self) -> Kind:
+        return find_kind(self.kind)
+
+    @property
     def is_strict(self) -> bool:
-        """Whether it learns its boxes from the known classes alone."""
-        return self.kind != "owl"
+        """Whether it is taught its boxes here, from the known classes alone."""
+        return self.traits.track != "pretrained"
 
     @property
     def on_detectron(self) -> bool:
-        return self.kind not in ("owl", "frozen_clip")
+        return self.traits.code == DETECTRON.code

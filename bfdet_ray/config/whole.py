@@ -9,23 +9,12 @@ from pydantic import Field, model_validator
 from bfdet_ray.config.data import DataConfig
 from bfdet_ray.config.detector import DetectorConfig
 from bfdet_ray.config.fields import Location, Section, Text, joined
+from bfdet_ray.config.kinds import find_kind
 from bfdet_ray.config.labelling import LabelConfig, LlmConfig, VlmConfig
 from bfdet_ray.config.training import Schedule, TrainConfig
 from bfdet_ray.evaluation.choice import Evaluator
 
 DEFAULT_OUTPUT = "runs/latest"
-DETECTRON_DEFAULTS: dict[str, dict[str, Any]] = {
-    # A detector that has seen only the known classes cannot name the others.
-    "label": {"matcher": "clip", "omega": 0.3},
-    "base": {"augment": "flip", "group_size": 2, "epochs": 12},
-    "train": {"augment": "flip", "group_size": 2, "scope": "all"},
-}
-_FROZEN_CLIP = {"augment": "flip", "group_size": 2, "batch_size": 4, "weight_decay": 0.05}
-FROZEN_CLIP_DEFAULTS: dict[str, dict[str, Any]] = {
-    "label": DETECTRON_DEFAULTS["label"],
-    "base": _FROZEN_CLIP | {"epochs": 10, "rate": 2e-3},
-    "train": _FROZEN_CLIP | {"epochs": 2, "rate": 1e-3},
-}
 HOST_INPUTS = {"detic": ("captions", "image_labels"), "vldet": ("captions",), "baron": ("captions",)}
 HOST_INPUTS |= {"vild": ("teacher_vectors",)}
 
@@ -67,9 +56,9 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _by_kind(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or (kind := _given(given.get("detector")).get("kind", "owl")) == "owl":
+        if not isinstance(given, dict):
             return given
-        sections = FROZEN_CLIP_DEFAULTS if kind == "frozen_clip" else DETECTRON_DEFAULTS
+        sections = find_kind(str(_given(given.get("detector")).get("kind", "owl"))).sections
         return given | {name: defaults | _given(given.get(name)) for name, defaults in sections.items()}
 
     @model_validator(mode="before")
@@ -122,5 +111,5 @@ class Config(Section):
             return {"track": "pretrained", "mode": "imported", **weak}
         if self.label.review:  # Even a rejection brings in what a person knows of the novel classes.
             return {"track": "pretrained", "mode": "reviewed", **weak}
-        track = "strict" if self.detector.is_strict else "pretrained"
-        return {"track": track, "mode": "guided" if self.label.vocabulary else "discover", **weak}
+        mode = "guided" if self.label.vocabulary else "discover"
+        return {"track": self.detector.traits.track, "mode": mode, **weak}

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bfdet_ray.config import Config
+from bfdet_ray.config.kinds import is_plugin
 from bfdet_ray.data.names import without
+from bfdet_ray.detectors import import_kind
 from bfdet_ray.detectors.blueprint import SETTINGS, Blueprint, read_blueprint
+from bfdet_ray.detectors.plugin_source import plugin_source
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
@@ -39,16 +42,11 @@ class Origin:
     @property
     def key(self) -> list[object]:
         files = (self.clip, self.weights, self.backbone, self.proposer)
-        return [asdict(self.blueprint), [each and each.revision for each in files]]
+        code = [plugin_source(self.blueprint.kind).hex()] if is_plugin(self.blueprint.kind) else []
+        return [asdict(self.blueprint), [each and each.revision for each in files], *code]
 
     def build(self) -> Detector:
-        if self.blueprint.kind == "frozen_clip":
-            from bfdet_ray.detectors.frozen_clip import detector as frozen_clip
-
-            return frozen_clip.new_detector(self)
-        from bfdet_ray.detectors.detectron.assembly import new_detector
-
-        return new_detector(self)
+        return import_kind(self.blueprint.kind).new_detector(self)
 
 
 def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
@@ -76,7 +74,7 @@ def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
         raise BFDetError("ViLD released no PyTorch checkpoint: leave detector.weights unset, or give a run's model/")
     if weights and weights.is_file and not detector.on_detectron:
         raise BFDetError(f"detector.weights for {detector.kind} must be a run's model/, not a checkpoint file")
-    is_needed = detector.on_detectron and not (weights or proposer) and detector.backbone_weights != "random"
+    is_needed = not (weights or proposer) and detector.backbone_weights not in (None, "random")
     backbone = pin(str(detector.backbone_weights)) if is_needed else None
     if backbone and backbone.is_file:
         raise BFDetError("detector.backbone_weights must be a timm name or folder; a host's file is detector.weights")

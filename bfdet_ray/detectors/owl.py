@@ -186,6 +186,9 @@ class OwlDetector(Detector):
         return box_convert((self.model.box_head(tokens) + priors).sigmoid(), "cxcywh", "xyxy")
 
 
+open_detector = OwlDetector
+
+
 class _QuickGelu(nn.Module):
     """x sigmoid(1.702 x), in place on the widest activations of the model and so without two copies of them."""
 

@@ -28,6 +28,10 @@ def prefixed(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
+def text_half(clip: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in clip.items() if not key.startswith(("visual.", "logit_"))}
+
+
 def load_exactly(module: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
     wanted = module.state_dict()
     faults = {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from itertools import count
 
+from bfdet_ray.config.kinds import is_plugin
 from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
@@ -13,6 +15,7 @@ from bfdet_ray.runtime.hub import ModelFiles, pin
 from bfdet_ray.runtime.storage import Row
 
 CARD = "bfdet.json"
+TRUST_VARIABLE = "BFDET_TRUST_DETECTORS"
 
 
 def publish_model(source: str, folder: str, card: Row) -> None:
@@ -41,6 +44,18 @@ def trained_names(card: Row) -> list[str]:
 
 
 def open_model_folder(source: str) -> tuple[ModelFiles, Row]:
+    """`read_model_folder`, for a detector that will run. Anybody may have written the card, so it chooses no code."""
+    files, card = read_model_folder(source)
+    trusted = [each.strip() for each in os.environ.get(TRUST_VARIABLE, "").split(",")]
+    if is_plugin(kind := card["kind"]) and kind not in trusted:
+        raise BFDetError(
+            f"opening the model {source} would run the plug-in {kind}: if you trust that code, "
+            f"set {TRUST_VARIABLE}={kind}, on a cluster for its workers too"
+        )
+    return files, card
+
+
+def read_model_folder(source: str) -> tuple[ModelFiles, Row]:
     """The files and the card of a model folder, or of the run folder that holds it."""
     check_places([source])
     for folder in (source, f"{source}/model"):

@@ -12,7 +12,7 @@ from bfdet_ray.errors import BFDetError
 from bfdet_ray.labelling.export import FILE as LABELS_FILE
 from bfdet_ray.runtime import seals, storage
 from bfdet_ray.runtime.access import check_places
-from bfdet_ray.runtime.model_folder import open_model_folder, trained_names
+from bfdet_ray.runtime.model_folder import read_model_folder, trained_names
 from bfdet_ray.shipping.questions import Classes, Question
 from bfdet_ray.shipping.targets import Place, check_file, writing
 
@@ -51,7 +51,7 @@ def export(
 
 
 def _write_onnx(source: str, target: str, classes: Classes, min_score: float) -> None:
-    files, card = open_model_folder(source)
+    files, card = read_model_folder(source)
     if card["kind"] not in ONNX_KINDS:
         advice = "train one of those on this run's labels, with train.labels"
         raise BFDetError(f"ONNX is for {' and '.join(ONNX_KINDS)}, not {card['kind']}: {advice}")

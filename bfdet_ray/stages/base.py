@@ -73,7 +73,7 @@ class BaseStages(InputStages):
         from bfdet_ray.detectors.features import FeatureCache
 
         train, detector = self.config.train, self.config.detector
-        if train.scope != "heads" or detector.on_detectron:
+        if train.scope != "heads" or not detector.traits.caches_features:
             return None
         # What frozen_clip learns leaves its features as they are.
         key = (

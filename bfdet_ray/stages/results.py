@@ -71,7 +71,7 @@ class ResultStages(LabellingStages):
         if self.predictions:
             scores = self._score("scores", self.predictions)
         metrics = scores | self.config.provenance | {"seed": self.config.seed, "steps": self.model.summary["steps"]}
-        if self.config.detector.kind == "frozen_clip":
+        if "merge" in self.config.detector.traits.keys:
             metrics["merge"] = self.config.detector.merge
         metrics["trained_on_validation"] = bool(self.in_validation) and not self.held_back
         storage.write_json(f"{self.run.folder}/{METRICS_FILE}", metrics)

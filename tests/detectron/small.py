@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bfdet_ray import load_config
-from bfdet_ray.config.detector import HOSTS
+from bfdet_ray.config.kinds import DETECTRON, KINDS
 from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 from tests.tiny import WIDTH
 
-PAIRINGS = [(kind, host) for kind, hosts in HOSTS.items() if kind not in ("owl", "frozen_clip") for host in hosts]
+PAIRINGS = [(name, host) for name, kind in KINDS.items() if kind.code == DETECTRON.code for host in kind.hosts]
 CAPTIONS = {7: "A woman with a helmet.", 8: "A close look at an animal.", 9: "A spoon on a saucer."}
 
 

@@ -14,7 +14,7 @@ from bfdet_ray.detectors.detectron.detector import WEIGHTS_FILE, TwoStageDetecto
 from bfdet_ray.detectors.detectron.network import Network
 from bfdet_ray.detectors.detectron.released import load_released, load_released_proposer
 from bfdet_ray.detectors.origin import Origin
-from bfdet_ray.detectors.tensors import below, load_exactly, prefixed, read_safetensors
+from bfdet_ray.detectors.tensors import below, load_exactly, prefixed, read_safetensors, text_half
 from bfdet_ray.runtime.devices import best_device
 from bfdet_ray.runtime.hub import ModelFiles
 
@@ -47,8 +47,7 @@ def _network(origin: Origin) -> Network:
         network = load_released(origin.blueprint, origin.weights, origin.trust_pickle)
     else:
         network = _untrained(origin, below(clip, "visual."))
-    text = {key: tensor for key, tensor in clip.items() if not key.startswith(("visual.", "logit_"))}
-    load_exactly(network.host.text.model, text, origin.clip.source)
+    load_exactly(network.host.text.model, text_half(clip), origin.clip.source)
     return network
 
 

@@ -65,7 +65,8 @@ class DenseClip(Clip):
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         shapes = [(self.side // stride, width) for stride, width in zip(STRIDES, self.widths, strict=True)]
         parts = features.to(self.device).split([side * side * width for side, width in shapes], dim=1)
-        return Maps(*(x.to(dtype).reshape(-1, s, s, width) for x, (s, width) in zip(parts, shapes, strict=True)))
+        # A CPU has vector instructions for each 16-bit type to and from float32, and none between the two.
+        return Maps(*(x.float().to(dtype).reshape(-1, s, s, w) for x, (s, w) in zip(parts, shapes, strict=True)))
 
     @torch.no_grad()
     def embed_boxes(self, maps: Maps, boxes: Tensor) -> Tensor:

@@ -32,9 +32,16 @@ class Cells(NamedTuple):
     detail: Tensor  # [B, S, S, DETAIL_WIDTH] from the finest level of the pyramid
 
 
+class _GroupNorm(nn.GroupNorm):
+    """In float32, as autocast has it on a GPU. A CPU takes up to five times as long in bfloat16."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs.float()).to(inputs.dtype)
+
+
 def block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.GroupNorm(8, outputs), nn.ReLU(inplace=True))
+    return nn.Sequential(convolution, _GroupNorm(8, outputs), nn.ReLU(inplace=True))
 
 
 class PyramidProposer(nn.Module):

@@ -35,6 +35,7 @@ def build():
     del os.environ["HF_TOKEN"]
     engine = replica.init_kwargs["llm_config"].get_engine_config()  # It refuses an argument that vLLM does not have.
     assert engine.frontend_kwargs["default_chat_template_kwargs"] == {"enable_thinking": False}
+    assert engine.engine_kwargs["generation_config"] == "vllm"
     assert engine.placement_bundles == [{"GPU": 1, "bfdet_llm": 1}], engine.placement_bundles
     assert TOKEN not in json.dumps([replica.ray_actor_options, gateway.ray_actor_options], default=str)
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "object"}}}

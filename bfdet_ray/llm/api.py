@@ -19,7 +19,8 @@ MAX_BODY_BYTES = 2**20
 DEFAULT_MAX_TOKENS = 256
 RETRY_AFTER_SECONDS = 5
 END_OF_STREAM = "data: [DONE]\n\n"
-TOO_LONG = "maximum context length"  # OpenAI's and vLLM's words, by which clients know this error.
+# Clients know this error by vLLM's words, or by OpenAI's code.
+TOO_LONG, TOO_LONG_CODE = "maximum context length", "context_length_exceeded"
 
 
 class _Strict(BaseModel):

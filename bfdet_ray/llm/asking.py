@@ -13,14 +13,13 @@ import openai
 from tqdm import tqdm
 
 from bfdet_ray.config import LlmConfig
-from bfdet_ray.config.labelling import is_qwen3
-from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.llm.api import TOO_LONG
+from bfdet_ray.llm.completions import Completer
 from bfdet_ray.llm.endpoints import Endpoint, UrlEndpoint
 from bfdet_ray.method.prompts import Chat
 from bfdet_ray.runtime import console, storage
 
 TRIAL_SECONDS, TRIAL_RETRIES = 15.0, 1
+NO_CREDIT = "insufficient_quota"  # OpenAI gives it the status of a busy service.
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,8 @@ class Asker:
             replies = dict(zip(distinct, threads.map(self._kept, distinct), strict=True))
             if new := [key for key in distinct if replies[key] is None]:
                 with self.endpoint().open() as client, _progress(title, len(new)) as bar:
-                    asked = threads.map(lambda key: self._ask(client, key, distinct[key], form), new)
+                    completer = Completer(client, self.config)
+                    asked = threads.map(lambda key: self._ask(completer, key, distinct[key], form), new)
                     for key, reply in zip(new, asked, strict=True):
                         replies[key] = reply
                         bar.update()
@@ -63,14 +63,12 @@ class Asker:
         location = f"{self.cache}/{key}.json"
         return storage.read_json(location)["replies"] if storage.exists(location) else None
 
-    def _ask(self, client: openai.OpenAI, key: str, chat: Chat, form: Form) -> list[str]:
+    def _ask(self, completer: Completer, key: str, chat: Chat, form: Form) -> list[str]:
         try:
-            answers = _complete(client, self.config, chat, form, int(key, 16) % 2**31)
+            texts = completer.samples(chat, form.samples, int(key, 16) % 2**31, form.schema)
         except openai.APIError as error:
-            if isinstance(error, openai.BadRequestError) and TOO_LONG in str(error):
-                return []
-            raise _failure(client, error) from None
-        replies = [reply for text, reason in answers if reason == "stop" and (reply := form.clean(text or ""))]
+            raise completer.failure(error) from None
+        replies = [reply for text in texts if (reply := form.clean(text))]
         if replies:
             storage.write_json(f"{self.cache}/{key}.json", {"prompt": chat[-1]["content"], "replies": replies})
         return replies
@@ -85,48 +83,13 @@ def check_url(config: LlmConfig) -> None:
         update={"max_tokens": 1, "timeout": min(config.timeout, TRIAL_SECONDS), "retries": TRIAL_RETRIES}
     )
     with UrlEndpoint(trial).open() as client:
+        completer = Completer(client, trial)
         try:
-            _complete(client, trial, [{"role": "user", "content": "Hello."}], Form(str), seed=0)
+            completer.samples([{"role": "user", "content": "Hello."}], count=1, seed=0)
         except openai.APIError as error:
-            is_busy = isinstance(error, openai.RateLimitError | openai.InternalServerError)
+            is_busy = isinstance(error, openai.RateLimitError | openai.InternalServerError) and error.type != NO_CREDIT
             if not is_busy and not isinstance(error.__cause__, httpx2.ReadTimeout):
-                raise _failure(client, error) from None
-
-
-def _complete(
-    client: openai.OpenAI, config: LlmConfig, chat: Chat, form: Form, seed: int
-) -> list[tuple[str | None, str]]:
-    """Each sample's text, and why it ended."""
-    options: dict[str, Any] = {}
-    if is_qwen3(config.model):
-        options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": False}}
-    if form.schema is not None:
-        options["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": form.schema}}
-    try:
-        response = client.chat.completions.create(
-            model=config.model,
-            messages=chat,  # type: ignore[arg-type]
-            n=form.samples if config.temperature else 1,  # They would all be the same, and vLLM refuses that.
-            temperature=config.temperature,
-            top_p=config.top_p,
-            max_tokens=config.max_tokens,
-            seed=seed,
-            **options,
-        )
-        if response.choices:
-            return [(choice.message.content, choice.finish_reason) for choice in response.choices]
-    except (json.JSONDecodeError, AttributeError, TypeError):  # The library does not validate a response.
-        pass
-    raise BFDetError(f"{client.base_url} did not answer with a chat completion")
-
-
-def _failure(client: openai.OpenAI, error: openai.APIError) -> BFDetError:
-    problem = one_line(error)
-    if isinstance(error.__cause__, httpx2.ConnectError):  # The library says only "Connection error."
-        problem += f" {one_line(error.__cause__)}"
-    if client.api_key != "none":
-        problem = problem.replace(client.api_key, "[key]")
-    return BFDetError(f"the LLM at {client.base_url} failed: {problem[:300]}")
+                raise completer.failure(error) from None
 
 
 def _progress(title: str | None, prompts: int) -> tqdm:

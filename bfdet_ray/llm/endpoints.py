@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+import os
+from typing import Any, Protocol
 
 import openai
 from pydantic import SecretStr
@@ -24,15 +25,23 @@ class Endpoint(Protocol):
 
 def connect(config: LlmConfig, url: str, key: str, http_client: openai.DefaultHttpxClient) -> openai.OpenAI:
     """OpenAI's client backs off between retries, for as long as `Retry-After` says if that is given."""
+    key = key or "none"
     return openai.OpenAI(
         base_url=url,
-        api_key=key or "none",
-        # The environment's OpenAI account is sent to no endpoint.
-        default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),  # type: ignore[arg-type]
+        api_key=key,
+        default_headers=_headers(key),
         timeout=openai.Timeout(config.timeout, connect=min(config.timeout, CONNECT_SECONDS)),
         max_retries=config.retries,
         http_client=http_client,
     )
+
+
+def _headers(key: str) -> dict[str, Any]:
+    """The library would send every endpoint the OpenAI account and the headers that the environment holds."""
+    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    names = ["OpenAI-Organization", "OpenAI-Project", *custom]
+    omitted = {name: openai.omit for name in names if name.lower() not in ("", "authorization")}
+    return {**omitted, "Authorization": f"Bearer {key}"}
 
 
 class UrlEndpoint:

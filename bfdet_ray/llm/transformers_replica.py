@@ -81,7 +81,7 @@ class TransformersReplica:
         most = chat.max_completion_tokens or chat.max_tokens or max(1, min(api.DEFAULT_MAX_TOKENS, limit - len(prompt)))
         if len(prompt) + most > limit:
             problem = f"{len(prompt)} prompt and {most} answer tokens exceed the {api.TOO_LONG}, {limit}"
-            return api.error(400, problem, "context_length_exceeded")
+            return api.error(400, problem, api.TOO_LONG_CODE)
         seed = secrets.randbits(63) if chat.seed is None else chat.seed
         return Job(prompt, most, chat.temperature, seed, chat.n, chat.top_p, tuple(chat.stop), grammar)
 

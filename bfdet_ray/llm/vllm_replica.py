@@ -23,6 +23,8 @@ ENGINE_KWARGS = {
     "default_chat_template_kwargs": {"enable_thinking": False},
     # vLLM refuses to start unless one request of this length fits beside the weights. Qwen3's own is 40,960.
     "max_model_len": 8192,
+    # vLLM would add the model's own sampling settings to a request's, such as Qwen3's top_k of 20.
+    "generation_config": "vllm",
     "enable_prefix_caching": True,  # Worked examples are most of every prompt.
 }
 

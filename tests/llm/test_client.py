@@ -93,7 +93,7 @@ def test_a_prompt_with_no_usable_answer_is_not_kept(client, server):
 
 
 def test_answers_from_before_a_failure_are_kept(client, server):
-    server.answer = lambda place: (400, "{}") if place == "shed" else completion(("pan", "stop"))
+    server.answer = lambda place: (400, "{}") if place == "shed" else completion(("pan", "stop"), ("pan", "stop"))
     with pytest.raises(BFDetError):
         ask(client, "barn", "shed")
     assert ask(client, "barn") == [["pan"]]
@@ -130,6 +130,7 @@ def test_an_endpoint_that_is_down_is_named(client):
 def test_the_key_goes_to_the_users_endpoint_and_nowhere_else(client, server, tmp_path, monkeypatch, capsys):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, "meant-for-openai")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: Bearer meant-for-openai\nX-Team: meant-for-openai")
     monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\r\n")
     ask(client, "barn")
     [head] = server.heads
@@ -141,7 +142,7 @@ def test_a_refused_request_waits_as_long_as_it_is_told(server, tmp_path, monkeyp
     replies = iter([(429, "{}", ("Retry-After", "37")), (503, "{}"), completion(("pan", "stop"))])
     server.answer, waits = lambda _: next(replies), []
     monkeypatch.setattr("time.sleep", waits.append)
-    assert ask(at(server.url, tmp_path, retries=2), "barn") == [["pan"]]
+    assert ask(at(server.url, tmp_path, retries=2), "barn", samples=1) == [["pan"]]
     assert any(36 < wait <= 37 for wait in waits) and len(server.requests) == 3
 
 
@@ -166,7 +167,7 @@ def test_as_many_requests_are_in_flight_as_the_concurrency_and_no_more(client, s
         return completion(("pan", "stop"))
 
     server.answer = answer
-    ask(client, *"abcdefghijkl")
+    ask(client, *"abcdefghijkl", samples=1)
     assert max(counts) == 4
 
 
@@ -210,4 +211,59 @@ def test_a_trial_refuses_an_address_where_nothing_listens(server):
 def test_a_key_that_no_header_can_hold_is_refused_without_being_shown(server, monkeypatch, key):
     monkeypatch.setenv(KEY_VARIABLE, key)
     with pytest.raises(BFDetError, match=f"^{KEY_VARIABLE} holds a character .* BOM$"):
+        check_url(LlmConfig(url=server.url))
+
+
+def refusal(message, status=400, **fields):
+    return status, json.dumps({"error": {"message": message, "type": "invalid_request_error", **fields}})
+
+
+def test_a_model_that_refuses_options_is_asked_without_them_for_each_sample(server, tmp_path, capsys):
+    def answer(_):
+        sent = server.requests[-1]
+        if name := next((name for name in ("max_tokens", "n", "temperature", "top_p") if name in sent), None):
+            return refusal(f"Unsupported parameter: '{name}'", param=name, code="unsupported_parameter")
+        return completion((["pan", "lid", "fork"][sent["seed"] % 3], "stop"))
+
+    server.answer, client = answer, at(server.url, tmp_path, model="reasoner", concurrency=1)
+    check_url(client.config)
+    server.requests.clear()
+    assert [sorted(names) for names in ask(client, "barn", "shed", samples=3)] == [["fork", "lid", "pan"]] * 2
+    assert len(server.requests) == 4 + 6 and server.requests[-1]["max_completion_tokens"] == client.config.max_tokens
+    assert capsys.readouterr().err.count("reasoner refuses the option temperature") == 1
+
+
+def test_an_endpoint_that_ignores_n_is_asked_once_for_each_sample(client, server):
+    server.answer = lambda _: completion(("pan", "stop"))
+    assert client.ask("ask", [[{"role": "user", "content": "barn"}]], 3, 2) == [{"pan": 3}]
+    assert len({request["seed"] for request in server.requests}) == 3
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "messages"])
+def test_a_refusal_that_no_other_option_mends_is_a_failure(client, server, name):
+    server.answer = lambda _: refusal("too large", param=name)
+    with pytest.raises(BFDetError, match="too large"):
+        ask(client, "barn")
+    assert len(server.requests) <= 2
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        refusal("Input tokens exceed the configured limit", param="messages", code="context_length_exceeded"),
+        refusal("This model's maximum context length is 8192 tokens", param="input_tokens", code=400),
+        refusal("The prompt plus the output tokens is longer than the maximum model length of 8192", code=400),
+        refusal("Could not finish the message because max_tokens or model output limit was reached"),
+    ],
+    ids=["OpenAI", "vLLM", "vLLM at the limit", "only thoughts"],
+)
+def test_a_prompt_that_leaves_no_room_for_an_answer_has_none(client, server, reply):
+    server.answer = lambda _: reply
+    assert ask(client, "barn") == [[]] and len(server.requests) == 1
+    check_url(client.config)
+
+
+def test_a_trial_refuses_an_account_without_credit(server):
+    server.answer = lambda _: (*refusal("Check your plan", 429, type="insufficient_quota"), ("Retry-After", "0.01"))
+    with pytest.raises(BFDetError, match="Check your plan"):
         check_url(LlmConfig(url=server.url))

@@ -22,6 +22,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this gives the node a loopback address.
     "RAY_worker_niceness": "0",  # Beside a busy process, nice workers take minutes to start.
     "GLOO_SOCKET_IFNAME": next((name for name in ("lo", "lo0") if name in psutil.net_if_addrs()), ""),
+    "NCCL_SOCKET_IFNAME": "lo",  # NCCL would choose any other interface first.
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # Freed tensors go back to the allocator, not to the kernel, which would have to clear them again for the next layer.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import tempfile
+import uuid
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -47,6 +48,8 @@ class Checkpoints:
         ray.train.report(
             {"step": step},
             checkpoint,
+            # Ray's own names are the worker's local time, which can go back. A restart may save a step twice.
+            checkpoint_dir_name=f"checkpoint_{step:09d}_{uuid.uuid4().hex[:8]}",
             checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
             delete_local_checkpoint_after_upload=True,
             checkpoint_upload_fn=self._upload,

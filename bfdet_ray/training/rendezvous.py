@@ -30,5 +30,6 @@ class _FileBackend(_TorchBackend):
         size = len(worker_group)
         file = f"{tempfile.gettempdir()}/bfdet-rendezvous-{uuid.uuid4().hex}"  # A new one for each start.
         group = {"backend": backend_config.backend, "init_method": f"file://{file}", "world_size": size}
+        group["timeout_s"] = backend_config.timeout_s
         start = worker_group.execute_single_async
         ray.get([start(rank, _setup_torch_process_group, world_rank=rank, **group) for rank in range(size)])

@@ -39,7 +39,7 @@ AFTER_BASE = (
 
 
 def whole_checkpoints(folder: str) -> list[str]:
-    """Their names sort by age."""
+    """Their names sort by step."""
     files = storage.list_files(folder) if storage.is_folder(folder) else {}
     return [name.removesuffix(f"/{STATE_FILE}") for name in files if name.endswith(f"/{STATE_FILE}")]
 

@@ -1,3 +1,6 @@
+import shutil
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -11,3 +14,16 @@ def test_a_checkpoint_of_a_later_release_is_refused(tmp_path):
     checkpoints = Checkpoints(str(tmp_path))
     with pytest.raises(BFDetError, match=r"state\.pt has format 2.*upgrade"):
         checkpoints.load(checkpoints.latest(), None)
+
+
+def test_the_latest_checkpoint_is_the_furthest_and_not_the_last_by_the_clock(tmp_path, monkeypatch):
+    def report(_, checkpoint, checkpoint_dir_name, checkpoint_upload_fn, **__):
+        checkpoint_upload_fn(checkpoint, checkpoint_dir_name)
+        shutil.rmtree(checkpoint.path)
+
+    monkeypatch.setattr("ray.train.report", report)
+    checkpoints, learner = Checkpoints(str(tmp_path)), Mock(state_dict=dict)
+    for step in (1000, 20, 999):
+        checkpoints.save(learner, step, [], rank=0)
+    checkpoints.tidy()
+    assert checkpoints.load(checkpoints.latest(), learner) == (1000, []) and len(list(tmp_path.iterdir())) == 2

@@ -117,7 +117,7 @@ def _reading(location: str) -> Iterator[pa.NativeFile]:
         if s3.is_outage(error):  # Skipping a sound photo would change the result.
             raise
         # Pillow's own OSErrors have no number.
-        withheld = isinstance(error, OSError) and (error.errno or "AWS Error" in str(error))
+        withheld = isinstance(error, OSError) and error.errno
         raise UnreadableImage(f"{location}{WITHHELD if withheld else ': '}{one_line(error)}") from None
 
 

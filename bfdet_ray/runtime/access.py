@@ -10,7 +10,7 @@ from typing import Any
 from bfdet_ray.config import Config
 from bfdet_ray.config.data import BELOW_ROOT
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime import s3
+from bfdet_ray.runtime import s3, storage
 
 BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 
@@ -40,10 +40,22 @@ def check_places(read: Iterable[str | None] = (), written: Iterable[str | None] 
             for name in own[:1]:
                 with _needs("s3:GetObject", place):
                     store.get_object(Bucket=bucket, Key=name, Range="bytes=0-0")["Body"].read()
+            _try_pyarrow(f"s3://{bucket}/{own[0]}" if own else place)
         finally:
             if writes:
                 with _needs("s3:DeleteObject", place):
                     store.delete_object(Bucket=bucket, Key=own[0])
+
+
+def _try_pyarrow(location: str) -> None:
+    """The run reads through pyarrow, whose chain of credentials is shorter than boto3's."""
+    try:
+        storage.info(location)
+    except OSError as error:
+        raise BFDetError(
+            f"boto3 reaches the bucket {s3.split(location)[0]}, but pyarrow does not. If an AWS profile assumes a "
+            f"role, use one that gets its keys from a credential_process: {one_line(error)}"
+        ) from None
 
 
 @contextmanager

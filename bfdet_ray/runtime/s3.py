@@ -11,8 +11,8 @@ from pyarrow import fs
 ENDPOINT, REGION = "AWS_ENDPOINT_URL_S3", "AWS_REGION"
 # The waits double from 50 ms, so these outlast about a minute and a half without the store.
 ATTEMPTS = 12
-# CopyObject, which pyarrow moves a file with, takes no more.
-LARGEST_COPY = 5 * 10**9
+# pyarrow moves a file with CopyObject, which takes 5 GB at most, and gives up on one that is silent for a minute.
+LARGEST_COPY = 10**9
 
 Settings = tuple[tuple[str, str], ...]
 

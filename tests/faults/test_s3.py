@@ -89,6 +89,17 @@ def test_a_run_stops_before_any_work(store, photos, monkeypatch, change, bucket,
     assert "mistyped" not in str(caught.value)
 
 
+def test_credentials_that_only_boto3_finds_are_refused_before_any_work(store, tmp_path, monkeypatch):
+    keys = f"aws_access_key_id = admin\naws_secret_access_key = {store.secrets['admin']}"
+    (tmp_path / "boto").write_text(f"[Credentials]\n{keys}\n")
+    monkeypatch.setenv("BOTO_CONFIG", str(tmp_path / "boto"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(BFDetError, match=f"boto3 reaches the bucket {BUCKET}, but pyarrow does not"):
+        check_places(written=[f"{ROOT}/only-boto"])
+    assert "Contents" not in store.client().list_objects_v2(Bucket=BUCKET, Prefix="only-boto")
+
+
 def test_a_profiles_endpoint_is_passed_to_workers_without_any_key(store, tmp_path, monkeypatch):
     endpoint = store.environment()["AWS_ENDPOINT_URL"]
     (tmp_path / "config").write_text(f"[default]\nendpoint_url = {endpoint}\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from bfdet_ray.data.source import Source, spelling
 from bfdet_ray.runtime.storage import Row
 
 THREADS, PER_TASK = 16, 64
+# Threads only slow down work that takes less for each item, such as a header in the page cache. S3 takes more.
+QUICK_SECONDS, SLACK_SECONDS = 1e-4, 0.01
 SCHEMA = pa.schema(
     {"image_id": pa.int64(), "file_name": pa.string(), "stamp": pa.string(), "width": pa.int32(), "height": pa.int32()}
 )
@@ -50,9 +53,22 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
     """In order. A future for each item would take 2 KB, and longer than reading a header does."""
     with ThreadPoolExecutor(THREADS) as threads:
         for batch in _batched(items, THREADS * PER_TASK):
-            tasks = _batched(batch, -(-len(batch) // THREADS))
+            done = _while_quick(work, batch)
+            yield from done
+            rest = batch[len(done) :]
+            tasks = _batched(rest, -(-len(rest) // THREADS))
             for results in threads.map(lambda task: [work(item) for item in task], tasks):
                 yield from results
+
+
+def _while_quick(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    """The results of the first items, for as long as they come too fast for threads to help."""
+    results, start = [], time.monotonic()
+    for item in items:
+        results.append(work(item))
+        if time.monotonic() - start > SLACK_SECONDS + QUICK_SECONDS * len(results):
+            break
+    return results
 
 
 def _batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

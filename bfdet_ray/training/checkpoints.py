@@ -48,8 +48,9 @@ class Checkpoints:
         ray.train.report(
             {"step": step},
             checkpoint,
-            # Ray's own names are the worker's local time, which can go back. A restart may save a step twice.
-            checkpoint_dir_name=f"checkpoint_{step:09d}_{uuid.uuid4().hex[:8]}",
+            # Ray's own names are the worker's local time, which can go back. These sort after any of them.
+            # A restart may save a step twice.
+            checkpoint_dir_name=f"checkpoint_step_{step:09d}_{uuid.uuid4().hex[:8]}",
             checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
             delete_local_checkpoint_after_upload=True,
             checkpoint_upload_fn=self._upload,

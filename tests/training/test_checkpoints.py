@@ -23,6 +23,9 @@ def test_the_latest_checkpoint_is_the_furthest_and_not_the_last_by_the_clock(tmp
 
     monkeypatch.setattr("ray.train.report", report)
     checkpoints, learner = Checkpoints(str(tmp_path)), Mock(state_dict=dict)
+    (by_clock := tmp_path / "checkpoint_2027-01-05_18-16-49.000000").mkdir()
+    torch.save({"format_version": 1, "step": 10, "history": []}, by_clock / "state.pt")
+    assert checkpoints.load(checkpoints.latest(), learner) == (10, [])
     for step in (1000, 20, 999):
         checkpoints.save(learner, step, [], rank=0)
     checkpoints.tidy()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from pytest import approx
 
-from bfdet_ray.method.matching import discount_nested, match, name_probabilities, similarities
+from bfdet_ray.method.matching import discount_nested, match, name_probabilities, repeats, similarities
 
 
 def softmax(logits):
@@ -68,3 +68,11 @@ def test_a_box_inside_or_around_a_better_one_of_its_name_is_discounted():
     whole, half = 1 / (1 + math.exp(1.5)), 1 / (1 + math.exp(1.5 / 16))
     assert discount_nested(boxes, scores, names).tolist() == approx([0.9, whole, 0.5, whole, half, 0.5])
     assert discount_nested(boxes[:0], scores[:0], names[:0]).tolist() == []
+
+
+@pytest.mark.parametrize(("same_name", "expected"), [(True, [False, True, True]), (False, [False, False, True])])
+def test_a_box_repeats_an_annotation_of_another_name_only_if_it_nearly_coincides(same_name, expected):
+    boxes = torch.tensor([[0, 0, 10, 10 * iou] for iou in (0.45, 0.8, 0.9)])
+    annotated, same = torch.tensor([[0.0, 0, 10, 10], [50, 50, 60, 60]]), torch.tensor([[same_name, True]] * 3)
+    assert repeats(boxes, annotated, same).tolist() == expected
+    assert not repeats(boxes, annotated[:0], same[:, :0]).any()

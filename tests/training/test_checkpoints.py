@@ -30,3 +30,14 @@ def test_the_latest_checkpoint_is_the_furthest_and_not_the_last_by_the_clock(tmp
         checkpoints.save(learner, step, [], rank=0)
     checkpoints.tidy()
     assert checkpoints.load(checkpoints.latest(), learner) == (1000, []) and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_checkpoint_that_was_cut_short_is_passed_over_and_removed(tmp_path):
+    checkpoints = Checkpoints(str(tmp_path))
+    assert checkpoints.latest() is None
+    for name in ("checkpoint_1/state.pt", "checkpoint_2/state.pt.0a1b2c3d.partial"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    assert checkpoints.latest() == "checkpoint_1"
+    checkpoints.tidy()
+    assert [each.name for each in tmp_path.iterdir()] == ["checkpoint_1"]

@@ -72,6 +72,24 @@ def test_the_total_is_eq_15(tiny):
     assert losses.pop("total") == pytest.approx(0.5 * losses.pop("bfdet") + sum(losses.values()))
 
 
+def test_the_weight_scales_each_loss_on_pseudo_labels_and_no_other(tiny):
+    def losses(weight):
+        one = learner(tiny, bfdet_weight=weight)
+        owls = one.detector.losses
+
+        def with_objectness(*arguments):
+            """As a detector with a proposer has."""
+            result = owls(*arguments)
+            result.own["pseudo_objectness"] = torch.tensor(2.0)
+            return result
+
+        one.detector.losses = with_objectness
+        return {name: loss for name, loss in train(one, [0])[0].items() if name != "total"}
+
+    whole = losses(1)
+    assert losses(0.25) == pytest.approx(whole | {"pseudo_class": whole["pseudo_class"] / 4, "pseudo_objectness": 0.5})
+
+
 def test_a_batch_without_any_box_takes_a_step(tiny):
     one = learner(tiny)
     losses = one.step(0, batch(one.detector, empty=True))

@@ -1,6 +1,6 @@
-"""Each way to detect with a trained model: its CPU time, and whether it agrees with the Python call.
+"""Whether each way to detect with a trained model agrees with the Python call, and the export's CPU time.
 
-    python benchmarks/predicting.py MODEL PHOTOS [--count 12] [--ways cli http onnx pipeline]
+    python benchmarks/shipping.py MODEL PHOTOS [--count 12] [--ways cli http onnx]
 
 `http` also sends the service what it must refuse, and follows the memory of all its processes meanwhile.
 """
@@ -8,7 +8,6 @@
 import argparse
 import io
 import json
-import resource
 import runpy
 import signal
 import socket
@@ -29,7 +28,6 @@ from PIL import Image
 import bfdet_ray
 
 BFDET = [sys.executable, "-m", "bfdet_ray"]
-MIN_SCORE = 0.2
 
 
 def timed(way, detect, files):
@@ -62,9 +60,7 @@ def compare(way, found, expected):
 
 
 def by_command(folder, files, scratch):
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     subprocess.run([*BFDET, "predict", folder, *files, "--output", scratch / "a.json"], check=True, capture_output=True)
-    print(f"cli: {sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before:.1f} CPU s in all, with its start")
     written = json.loads((scratch / "a.json").read_text())
     names, found = {each["id"]: each["name"] for each in written["categories"]}, [[] for _ in files]
     for each in written["annotations"]:
@@ -83,12 +79,8 @@ def by_http(folder, files, scratch):
     try:
         print(server.stdout.readline().decode().strip())
         family = [server, *server.children(recursive=True)]
-        requests.post(url, files[0].read_bytes()).raise_for_status()
-        before = total(family, lambda each: sum(each.cpu_times()[:2]))
         with ThreadPoolExecutor(4) as threads:
             answers = list(threads.map(lambda file: requests.post(url, file.read_bytes()).json(), files))
-        spent = total(family, lambda each: sum(each.cpu_times()[:2])) - before
-        print(f"http: {spent / len(files):.2f} CPU s a photo, in batches of {[each['batch_size'] for each in answers]}")
         try_limits(url, family, files[0].read_bytes())
     finally:
         server.send_signal(signal.SIGINT)
@@ -152,20 +144,12 @@ def by_onnx(folder, files, scratch):
     return timed("onnx", lambda file: detect(session, Image.open(file)), files)
 
 
-def by_pipeline(folder, files, names):
-    """It runs the whole model once for each name, so it is given only one."""
-    from transformers import pipeline
-
-    detect = pipeline("zero-shot-object-detection", model=folder)
-    timed("pipeline, for each name", lambda file: detect(str(file), names, threshold=MIN_SCORE), files)
-
-
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("model", help="a run's model/; `pipeline` needs OWL's")
+    parser.add_argument("model", help="a run's model/")
     parser.add_argument("photos", type=Path)
     parser.add_argument("--count", type=int, default=12)
-    parser.add_argument("--ways", nargs="+", default=["cli", "http", "onnx", "pipeline"])
+    parser.add_argument("--ways", nargs="+", default=["cli", "http", "onnx"])
     options = parser.parse_args()
     folder, files = options.model, sorted(options.photos.glob("*.jpg"))[: options.count]
     with tempfile.TemporaryDirectory() as scratch:
@@ -178,8 +162,6 @@ def main():
         if "onnx" in options.ways:
             exact = in_python(bfdet_ray.load(folder, "float32"), files, "python in float32")
             compare("onnx", by_onnx(folder, files, Path(scratch)), exact)
-    if "pipeline" in options.ways:
-        by_pipeline(folder, files, ["person"])
 
 
 if __name__ == "__main__":

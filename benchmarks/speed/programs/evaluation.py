@@ -1,21 +1,7 @@
-"""The default evaluator beside pycocotools and lvis, through `score_predictions`, on synthetic validation sets.
+"""Making a validation set with its predictions, and scoring it."""
 
-    python benchmarks/evaluation.py [CASE ...] [--reference-everywhere]
-
-Each measurement has its own process. The time covers reading the Parquet shards, matching and summarising, but not
-imports; the peak memory is the whole process's. `lvis-val` writes about 2 GB of temporary files.
-"""
-
-import argparse
 import json
-import multiprocessing
-import os
-import resource
-import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from importlib import import_module
 
 import numpy as np
@@ -23,30 +9,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from hotcoco import mask
 
+from benchmarks.speed.spans import span
 from bfdet_ray.data.index import SHARD_SIZE
 from bfdet_ray.evaluation.metrics import score_predictions
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Stage
 
 WIDTH, HEIGHT = 640, 480
-SHAPES, COPIES, CORNERS = 10_000, 6, 24
+SHAPES, COPIES, CORNERS = 2_000, 6, 24
 
 
 @dataclass(frozen=True)
 class Case:
     images: int
     classes: int
-    objects: int  # The mean for a photo, as in the real validation file.
+    objects: int  # The mean for a photo.
     detections: int
     lvis: bool
-    reference: bool = True
-
-
-CASES = {
-    "coco-small": Case(2_000, 80, 7, 100, lvis=False),
-    "lvis-small": Case(1_000, 1203, 12, 300, lvis=True),
-    "lvis-val": Case(20_000, 1203, 12, 300, lvis=True, reference=False),
-}
 
 
 def shapes(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, pa.Array]:
@@ -109,41 +88,13 @@ def write_case(case: Case, folder: str) -> tuple[Stage, Stage]:
     return Stage("", f"{folder}/index", summary), Stage("", f"{folder}/found", {"masks": True})
 
 
-def measure(index: Stage, predictions: Stage, evaluator: str) -> tuple[dict, float, float, float]:
-    """The metrics, wall and CPU seconds, and peak gigabytes."""
+def write(folder: str, **case) -> dict:
+    """Gives `score` its stages."""
+    return dict(zip(("index", "predictions"), map(asdict, write_case(Case(**case), folder)), strict=True))
+
+
+def score(index: dict, predictions: dict, evaluator: str) -> dict:
     if evaluator == "reference":
-        import_module("lvis" if index.summary["lvis"] else "pycocotools.cocoeval")
-    wall, cpu = time.perf_counter(), time.process_time()
-    metrics = score_predictions(index, predictions, ["class 0"], [], evaluator)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return metrics, time.perf_counter() - wall, time.process_time() - cpu, peak / 1e9
-
-
-def alone(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--reference-everywhere", action="store_true", help="also run lvis at LVIS-val size")
-    options = parser.parse_args()
-    print("| Case | Scored | Evaluator | Wall s | CPU s | Peak GB | Load | Same metrics |\n" + "|---" * 8 + "|")
-    for name in options.cases or CASES:
-        case = CASES[name]
-        with tempfile.TemporaryDirectory() as folder:
-            index, predictions = alone(write_case, case, folder)
-            for scored, masks in (("boxes", False), ("boxes and masks", True)):
-                results = []
-                for evaluator in ["fast", "reference"] if case.reference or options.reference_everywhere else ["fast"]:
-                    found = replace(predictions, summary={"masks": masks})
-                    metrics, wall, cpu, peak = alone(measure, index, found, evaluator)
-                    results.append(metrics)
-                    same = metrics == results[0] if evaluator == "reference" else ""
-                    figures = f"{wall:.2f} | {cpu:.2f} | {peak:.2f} | {os.getloadavg()[0]:.1f} | {same}"
-                    print(f"| {name} | {scored} | {evaluator} | {figures} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        import_module("lvis" if index["summary"]["lvis"] else "pycocotools.cocoeval")
+    with span():
+        return score_predictions(Stage(**index), Stage(**predictions), ["class 0"], [], evaluator)

@@ -1,0 +1,92 @@
+"""What every row is given: the options, and measurements that are made once and kept."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.tracing import Trace, trace
+
+GROWTH = 10
+BFDET = ("-m", "bfdet_ray")
+
+
+@dataclass
+class Bench:
+    shared: Path
+    output: Path
+    base: Path | None
+    scale: float
+    project: bool
+    baseline_precision: str
+    llm: str
+    kinds: list[str]
+
+    @property
+    def coco_mini(self) -> Path:
+        return self.shared / "data/coco-mini"
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        return json.loads((self.coco_mini / "classes.json").read_bytes())
+
+    def sizes(self, small: int) -> tuple[int, int]:
+        small = max(2, round(small * self.scale))
+        return small, GROWTH * small
+
+    def looped(self, wanted: int, enough: int) -> int:
+        """How many items a baseline's loop does."""
+        return min(wanted, max(2, round(enough * self.scale))) if self.project else wanted
+
+    def once(self, key: str, make: Callable[[], Any]) -> Any:
+        file = self.output / "speed.json"
+        if key not in (kept := _read(file)):
+            print(f"{key} ...", file=sys.stderr, flush=True)
+            value = make()
+            kept = _read(file) | {key: value}  # Making it may have added others.
+            file.with_suffix(".new").write_text(json.dumps(kept))
+            file.with_suffix(".new").replace(file)
+        return kept[key]
+
+    def python(self, key: str, *arguments: object, prepare: Callable[[], object] = tuple, status: int = 0) -> Trace:
+        """`prepare` is not timed, and must undo whatever an interrupted attempt has left."""
+        return Trace(**self.once(key, lambda: asdict(self._trace(key, arguments, prepare, {}, status)[0])))
+
+    def program(
+        self,
+        key: str,
+        name: str,
+        prepare: Callable[[], object] = tuple,
+        environment: dict[str, str] | None = None,
+        **arguments: object,
+    ) -> Trace:
+        """`name` is a `module:function` in `programs`. Paths reach it as text."""
+
+        def make() -> dict:
+            report = self.output / "report.json"
+            command = "-m", "benchmarks.speed.programs", name, json.dumps(arguments, default=str), report
+            found, start = self._trace(key, command, prepare, environment or {}, 0)
+            told = _read(report)
+            report.unlink()
+            spans = [[round(clock - start, 4) for clock in each] for each in told["spans"]]
+            return asdict(found) | {"spans": spans, "value": told["value"]}
+
+        return Trace(**self.once(key, make))
+
+    def _trace(
+        self, key: str, arguments: tuple, prepare: Callable[[], object], environment: dict[str, str], status: int
+    ) -> tuple[Trace, float]:
+        prepare()
+        os.sync()  # Or the command would wait for what was prepared to reach the disk.
+        log = self.output / "logs" / (re.sub(r"\W+", "-", key) + ".log")
+        log.parent.mkdir(exist_ok=True)
+        return trace([sys.executable, *map(str, arguments)], log, environment, status)
+
+
+def _read(file: Path) -> dict:
+    return json.loads(file.read_bytes()) if file.exists() else {}

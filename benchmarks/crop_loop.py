@@ -1,6 +1,7 @@
 """The strict track's baseline: CLIP on two crops of each of a photo's 100 proposals, in one batch.
 
-A box's score is the root of its objectness times its best name's probability; NMS at 0.4 within a name.
+A box's score is the root of its objectness times its best name's probability; NMS at 0.4 within a name. A box that
+repeats one of a record's known `boxes` (x, y, width, height) is dropped, by the product's rule.
 """
 
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from PIL import Image
 from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_convert, clip_boxes_to_image
 
+from bfdet_ray.method.matching import repeats
 from bfdet_ray.method.regions import expand
 from bfdet_ray.runtime.devices import autocast
 
@@ -37,6 +39,8 @@ def label(folder: Path, images: Iterable[dict], names: list[str], proposer, clip
         chances, classes = (100 * vectors @ texts.T).softmax(-1).max(-1)
         scores = (chances * found.objectness).sqrt()
         keep = batched_nms(found.boxes, scores, classes, 0.4)
+        known = box_convert(found.boxes.new_tensor(record.get("boxes", [])).reshape(-1, 4), "xywh", "xyxy")
+        keep = keep[~repeats(found.boxes[keep], known, known.new_zeros(len(keep), len(known), dtype=torch.bool))]
         boxes = box_convert(found.boxes[keep], "xyxy", "xywh")
         for box, score, index in zip(boxes.tolist(), scores[keep].tolist(), classes[keep].tolist(), strict=True):
             annotations.append({"image_id": record["id"], "category_id": index, "bbox": box, "score": score})

@@ -1,7 +1,9 @@
 import argparse
+import math
 import os
+import signal
 import sys
-import traceback
+import time
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -10,9 +12,12 @@ from benchmarks import speed
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.rows.training import KINDS
 from benchmarks.speed.table import markdown
+from benchmarks.speed.tracing import ROOT
 from bfdet_ray import LlmConfig
 
-ROWS = "owl", "strict", "llm", "training", "predicting", "evaluation", "checking", "rerunning", "commands", "adding"
+# `predicting` starts with work that is not timed, which brings torch, Ray and OWL into the page cache for the rest.
+ROWS = "predicting", "owl", "rerunning", "adding", "commands", "evaluation", "checking", "llm", "strict", "training"
+CONDA = ROOT / ".conda/bin/python"
 
 
 def read_options() -> tuple[Bench, list[str]]:
@@ -24,20 +29,24 @@ def read_options() -> tuple[Bench, list[str]]:
     parser.add_argument("output", type=path)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; all by default")
     parser.add_argument("--base", type=path, help="for `strict`: a frozen_clip model trained on the known classes")
-    parser.add_argument("--project", action="store_true", help="time slow baseline loops on fewer items")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    parser.add_argument(
-        "--baseline-precision", choices=("float32", "mixed"), default="float32", help="for `strict` and `training`"
-    )
+    parser.add_argument("--minutes", type=float, default=math.inf, help="then it prints what it has; 0 only prints")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size; 3.34 gives `owl` 1,000 photos")
+    parser.add_argument("--whole", action="store_true", help="run the baselines' loops to the end, and project nothing")
     parser.add_argument("--llm", default=LlmConfig().model, help="the model for `llm`")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="the detectors for `training`")
+    parser.add_argument(
+        "--detectron-python",
+        default=str(CONDA) if CONDA.exists() else sys.executable,
+        help="trains the detectors on detectron2; the checkout's .conda if it has one",
+    )
     options = vars(parser.parse_intermixed_args())
-    rows, bench = options.pop("rows") or ROWS, Bench(**options)
+    rows, deadline = options.pop("rows") or ROWS, time.monotonic() + 60 * options.pop("minutes")
+    bench = Bench(**options, deadline=deadline)
     if unknown := sorted(set(rows) - set(ROWS)):
         parser.error(f"there is no row {unknown[0]}: choose from {', '.join(ROWS)}")
     if not (bench.coco_mini / "val.json").exists():
         parser.error(f"{bench.shared} has no data/coco-mini/val.json")
-    if "strict" in rows and not (bench.base and bench.base.is_dir()):
+    if "strict" in rows and not (bench.base and any(bench.base.glob("*.safetensors"))):
         parser.error("the row strict needs --base: the model folder that `bfdet base detector.kind=frozen_clip` makes")
     return bench, list(rows)
 
@@ -52,19 +61,17 @@ def machine() -> str:
 def main() -> int:
     bench, rows = read_options()
     bench.output.mkdir(parents=True, exist_ok=True)
-    lines, failed = [], []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the command in hand is ended too.
+    lines = []
     for row in rows:
-        try:
+        with bench.attempt(row):
             for line in import_module(f"benchmarks.speed.rows.{row}").lines(bench):
                 print(" | ".join(line.cells()), file=sys.stderr, flush=True)
                 lines.append(line)
-        except Exception:  # The other rows are still worth their time.
-            traceback.print_exc()
-            failed.append(row)
-    page = f"{machine()}\n\n{markdown(lines)}\n" + f"\nThese rows failed: {', '.join(failed)}.\n" * bool(failed)
-    (bench.output / "speed.md").write_text(page)
+        page = f"{machine()}\n\n{markdown(lines, bench.failures)}\n"
+        (bench.output / "speed.md").write_text(page)
     print(page)
-    return int(bool(failed))
+    return int(bool(bench.failures))
 
 
 if __name__ == "__main__":

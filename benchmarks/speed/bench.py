@@ -1,11 +1,15 @@
 """What every row is given: the options, and measurements that are made once and kept."""
 
 import json
+import math
 import os
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,18 +18,22 @@ from benchmarks.speed.tracing import Trace, trace
 
 GROWTH = 10
 BFDET = ("-m", "bfdet_ray")
+# Seconds after which a command of the default size is taken to hang.
+PATIENCE = 360
 
 
 @dataclass
 class Bench:
     shared: Path
     output: Path
-    base: Path | None
-    scale: float
-    project: bool
-    baseline_precision: str
-    llm: str
-    kinds: list[str]
+    base: Path | None = None
+    scale: float = 1.0
+    whole: bool = False
+    llm: str = ""
+    kinds: list[str] = field(default_factory=list)
+    detectron_python: str = sys.executable
+    deadline: float = math.inf
+    failures: list[str] = field(default_factory=list)
 
     @property
     def coco_mini(self) -> Path:
@@ -41,12 +49,23 @@ class Bench:
 
     def looped(self, wanted: int, enough: int) -> int:
         """How many items a baseline's loop does."""
-        return min(wanted, max(2, round(enough * self.scale))) if self.project else wanted
+        return wanted if self.whole else min(wanted, max(2, round(enough * self.scale)))
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """A failure is noted and goes no further, since the other measurements are still worth their time."""
+        try:
+            yield
+        except TimeoutError as error:
+            self.failures.append(f"{what} ({error})")
+        except Exception as error:
+            traceback.print_exc()
+            self.failures.append(f"{what} ({str(error).partition(chr(10))[0] or type(error).__name__})")
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:
         file = self.output / "speed.json"
         if key not in (kept := _read(file)):
-            print(f"{key} ...", file=sys.stderr, flush=True)
+            print(f"{time.strftime('%T')} {key} ...", file=sys.stderr, flush=True)
             value = make()
             kept = _read(file) | {key: value}  # Making it may have added others.
             file.with_suffix(".new").write_text(json.dumps(kept))
@@ -55,7 +74,8 @@ class Bench:
 
     def python(self, key: str, *arguments: object, prepare: Callable[[], object] = tuple, status: int = 0) -> Trace:
         """`prepare` is not timed, and must undo whatever an interrupted attempt has left."""
-        return Trace(**self.once(key, lambda: asdict(self._trace(key, arguments, prepare, {}, status)[0])))
+        command = sys.executable, *arguments
+        return Trace(**self.once(key, lambda: asdict(self._trace(key, command, prepare, {}, status)[0])))
 
     def program(
         self,
@@ -63,13 +83,14 @@ class Bench:
         name: str,
         prepare: Callable[[], object] = tuple,
         environment: dict[str, str] | None = None,
+        python: str = sys.executable,
         **arguments: object,
     ) -> Trace:
         """`name` is a `module:function` in `programs`. Paths reach it as text."""
 
         def make() -> dict:
             report = self.output / "report.json"
-            command = "-m", "benchmarks.speed.programs", name, json.dumps(arguments, default=str), report
+            command = python, "-m", "benchmarks.speed.programs", name, json.dumps(arguments, default=str), report
             found, start = self._trace(key, command, prepare, environment or {}, 0)
             told = _read(report)
             report.unlink()
@@ -79,13 +100,16 @@ class Bench:
         return Trace(**self.once(key, make))
 
     def _trace(
-        self, key: str, arguments: tuple, prepare: Callable[[], object], environment: dict[str, str], status: int
+        self, key: str, command: tuple, prepare: Callable[[], object], environment: dict[str, str], status: int
     ) -> tuple[Trace, float]:
+        if time.monotonic() >= self.deadline:
+            raise TimeoutError("no time was left")
         prepare()
         os.sync()  # Or the command would wait for what was prepared to reach the disk.
         log = self.output / "logs" / (re.sub(r"\W+", "-", key) + ".log")
         log.parent.mkdir(exist_ok=True)
-        return trace([sys.executable, *map(str, arguments)], log, environment, status)
+        patience = math.inf if self.whole else PATIENCE * max(1, self.scale)
+        return trace(list(map(str, command)), log, environment, status, min(patience, self.deadline - time.monotonic()))
 
 
 def _read(file: Path) -> dict:

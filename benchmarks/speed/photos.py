@@ -12,9 +12,8 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from benchmarks.labelling import draws, write_given
+from benchmarks.labelling import write_given
 from benchmarks.speed.bench import Bench
-from bfdet_ray.evaluation.bootstrap import Estimate
 
 # Each round of variants loses this many more pixels at the left and the top.
 CROP = 3
@@ -60,18 +59,10 @@ class Photos:
         self.truth.write_text(json.dumps(truth))
         write_given(truth, classes["known"], classes["novel"], True, self.known)
 
-    def compare(self, ours: Path, theirs: Path | None) -> str:
-        """Novel AP50 of label files, by the independent scorer's rules, with 95% intervals."""
-        shared, novel = self.bench.shared, self.bench.classes["novel"]
-        own = draws(shared, self.truth, ours, novel)
-        if not theirs:
-            return f"ours {_interval(own)}"
-        other = draws(shared, self.truth, theirs, novel)
-        return f"ours {_interval(own)}, the loop {_interval(other)}, paired difference {_interval(own - other)}"
-
-
-def _interval(resampled) -> str:
-    return "{:.1f} [{:.1f}, {:.1f}]".format(*Estimate.of(resampled))
+    @property
+    def labels(self) -> Path:
+        """A baseline's."""
+        return self.folder / "labels.json"
 
 
 def _ordered(whole: dict, classes: dict[str, list[str]], with_known: bool) -> list[tuple[dict, list[dict]]]:

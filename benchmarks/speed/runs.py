@@ -4,9 +4,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.labelling import draws
 from benchmarks.speed.bench import BFDET, Bench
 from benchmarks.speed.photos import Photos
 from benchmarks.speed.tracing import Trace
+from bfdet_ray.evaluation.bootstrap import Estimate
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,25 @@ class Labelling:
         key = f"{self.kind}, {self.count} photos, {title}"
         return self.bench.python(key, *self._command(), *settings, prepare=prepare)
 
-    def quality(self, theirs: Path | None) -> str:
-        """AP50 needs every scored label, which the timed command has cut."""
+    def quality(self, theirs: Photos) -> tuple[str, Estimate | None]:
+        """A sentence on both sides' novel AP50 on the photos that a loop did, and our lead, if it can be had."""
 
-        def score() -> str:
-            self.then("every label", "label.min_score=0")
-            return self.photos.compare(self.folder / "run/labels/coco.json", theirs)
+        def score() -> list[Estimate]:
+            if not (every := self.folder / "every-label.json").exists():  # The timed command has cut the weak ones.
+                self.then("every label", "label.min_score=0")
+                shutil.copyfile(self.folder / "run/labels/coco.json", every)
+            own, other = (
+                draws(self.bench.shared, theirs.truth, labels, self.bench.classes["novel"])
+                for labels in (every, theirs.labels)
+            )
+            return [Estimate.of(each) for each in (own, other, own - other)]
 
-        scores = self.bench.once(f"{self.kind}, {self.count} photos, AP50 beside {theirs and theirs.name}", score)
-        return f"Novel AP50 on {self.count:,} photos: {scores}."
+        with self.bench.attempt(f"the AP of {self.kind}"):
+            scores = self.bench.once(f"{self.kind}, {self.count} photos, AP50 beside {theirs.folder.name}", score)
+            own, other, lead = ("{:.1f} [{:.1f}, {:.1f}]".format(*each) for each in scores)
+            photos = f"the loop's {len(list(theirs.images.iterdir())):,} photos"
+            return f"Novel AP50 on {photos}: ours {own}, the loop {other}, difference {lead}.", Estimate(*scores[2])
+        return "**The AP was not compared.**", None
 
     def _command(self) -> list[str]:
         known, novel = (",".join(self.bench.classes[group]) for group in ("known", "novel"))
@@ -67,10 +79,9 @@ class Labelling:
         return [*BFDET, "label", *settings, f"data.annotations={self.photos.known}", "data.val_share=0"]
 
 
-def loop(bench: Bench, name: str, count: int, **arguments: object) -> tuple[Trace, Path]:
-    """One of `programs/labelling.py`'s baselines on the first `count` photos, and its labels."""
+def loop(bench: Bench, name: str, count: int, **arguments: object) -> tuple[Trace, Photos]:
+    """One of `programs/labelling.py`'s baselines on the first `count` photos, and those with its labels."""
     title = "-".join([name, *filter(None, [arguments.get("precision")]), str(count)])
     photos, names = Photos(bench, bench.output / title), bench.classes["known"] + bench.classes["novel"]
-    labels = photos.folder / f"{title}.json"
-    arguments |= {"folder": photos.images, "listed": photos.known, "names": names, "output": labels}
-    return bench.program(title, f"labelling:{name}", lambda: photos.fill(count), **arguments), labels
+    arguments |= {"folder": photos.images, "listed": photos.known, "names": names, "output": photos.labels}
+    return bench.program(title, f"labelling:{name}", lambda: photos.fill(count), **arguments), photos

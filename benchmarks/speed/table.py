@@ -9,11 +9,15 @@ COLUMNS = "What", "Size", "Ours, s", "Baseline", "Baseline, s", "Ratio", "Goal",
 LEGEND = """Each pair is for the small and the large size. Seconds are wall time, and growth is our time at the large \
 size over that at the small one. GB is the peak PSS of all the processes, from samples. A figure with * is projected \
 from the steady rate of a loop on fewer items."""
+MOST_GROWTH = 11
 
 
 @dataclass(frozen=True)
 class Line:
-    """Its `goal` is the least ratio to its baseline, or without one the most seconds."""
+    """Its `goal` is the least ratio to its baseline, or without one the most seconds.
+
+    It is missed at any speed unless `sound`: that the rest of the goal holds, such as equal results.
+    """
 
     what: str
     size: str
@@ -22,10 +26,12 @@ class Line:
     baseline: str = ""
     theirs: Sequence[Figure] = ()
     note: str = ""
+    sound: bool = True
 
     def cells(self) -> list[str]:
         ratios = [their.seconds / our.seconds for our, their in zip(self.ours, self.theirs, strict=False)]
-        met = [ratio >= self.goal for ratio in ratios] or [our.seconds < (self.goal or 0) for our in self.ours]
+        aim, growth = self.goal or 0, self.ours[-1].seconds / self.ours[0].seconds
+        met = [ratio >= aim for ratio in ratios] or [our.seconds < aim for our in self.ours]
         goal = f"{self.goal}x" if ratios else f"under {self.goal} s"
         return [
             self.what,
@@ -34,8 +40,8 @@ class Line:
             self.baseline,
             _joined(_number(each.seconds) + r"\*" * each.projected for each in self.theirs),
             _joined(f"{ratio:.1f}x" + r"\*" * each.projected for ratio, each in zip(ratios, self.theirs, strict=True)),
-            f"{goal}: {_joined('met' if each else '**missed**' for each in met)}" if self.goal else "",
-            f"{self.ours[1].seconds / self.ours[0].seconds:.1f}x" if len(self.ours) > 1 else "",
+            f"{goal}: {_joined('met' if each and self.sound else '**missed**' for each in met)}" if self.goal else "",
+            (f"{growth:.1f}x" + ": **missed**" * (growth > MOST_GROWTH)) * (len(self.ours) > 1),
             *(_joined(f"{each.gigabytes:.2f}" for each in side) for side in (self.ours, self.theirs)),
         ]
 
@@ -44,9 +50,10 @@ def sized(sizes: Sequence[int], unit: str) -> str:
     return f"{_joined(f'{size:,}' for size in sizes)} {unit}"
 
 
-def markdown(lines: Sequence[Line]) -> str:
+def markdown(lines: Sequence[Line], failures: Sequence[str]) -> str:
     rows = [COLUMNS, ["---"] * len(COLUMNS), *(line.cells() for line in lines)]
     notes = [f"- {line.what}: {line.note}" for line in lines if line.note]
+    notes += [f"- **Not measured:** {failure}." for failure in failures]
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", LEGEND, "", *notes])
 
 

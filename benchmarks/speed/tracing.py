@@ -5,7 +5,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -41,6 +41,11 @@ class Trace:
         start, end = self.spans[number]
         return Figure(end - start, self._peak(start, end))
 
+    def halves(self) -> tuple["Trace", "Trace"]:
+        """Of a program that runs two loops of one length."""
+        middle = len(self.spans) // 2
+        return replace(self, spans=self.spans[:middle]), replace(self, spans=self.spans[middle:])
+
     def steady(self, count: int) -> Figure:
         """A loop's time for `count` items after its warm-up. Those that it did not do take its mean."""
         done = self.spans[1 : 1 + count]
@@ -62,24 +67,37 @@ def _mean(spans: list[tuple[float, float]]) -> float:
     return fmean(end - start for start, end in spans)
 
 
-def trace(command: list[str], log: Path, environment: dict[str, str], status: int) -> tuple[Trace, float]:
-    """Also gives the clock at its start."""
-    found, ended = Trace(memory=[(0.0, 0.0)]), threading.Event()
+def trace(command: list[str], log: Path, environment: dict[str, str], status: int, limit: float) -> tuple[Trace, float]:
+    """Also gives the clock at its start. It is ended after `limit` seconds, and leaves no process behind."""
+    found, ended, started = Trace(memory=[(0.0, 0.0)]), threading.Event(), set()
+
+    def family() -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            started.update(now := [process, *process.children(recursive=True)])
+            return now
+        return []
+
+    def end_all() -> None:
+        for each in {*family(), *started}:
+            with suppress(psutil.Error):
+                each.kill()
 
     def sample() -> None:
         rest = SHORTEST_REST
         while not ended.wait(rest):
             before, total = time.thread_time(), 0
-            with suppress(psutil.Error):
-                for each in [process, *process.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        found.cluster |= each.name() in RAY_PROCESSES
-                        total += each.memory_full_info().pss
+            for each in family():
+                with suppress(psutil.Error):
+                    found.cluster |= each.name() in RAY_PROCESSES
+                    total += each.memory_full_info().pss
             found.memory.append((round(time.monotonic() - start, 3), round(total / 1e9, 3)))
             rest = max(SHORTEST_REST, REST * (time.thread_time() - before))
+            if time.monotonic() - start > limit:
+                end_all()
 
     # With RAY_ADDRESS, the work would go to a cluster whose memory is not seen.
-    variables = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | environment
+    variables = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    variables |= {"PYTHONPATH": str(ROOT), **environment}
     with log.open("wb") as output:
         start = time.monotonic()
         running = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=output, stderr=output)
@@ -91,7 +109,10 @@ def trace(command: list[str], log: Path, environment: dict[str, str], status: in
         finally:
             ended.set()
             sampler.join()
-    if running.returncode != status:
-        said = log.read_text(errors="replace")[-1500:]
-        raise RuntimeError(f"the command ended with status {running.returncode}; {log} ends:\n{said}")
-    return found, start
+            end_all()
+    if running.returncode == status:
+        return found, start
+    if found.seconds > limit:
+        raise TimeoutError(f"{log.stem} was ended after {found.seconds:.0f} s")
+    said = log.read_text(errors="replace")[-1500:]
+    raise RuntimeError(f"{log.stem} ended with status {running.returncode}\n{log} ends:\n{said}")

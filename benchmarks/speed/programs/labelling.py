@@ -25,5 +25,8 @@ def crop_loop(folder: str, listed: str, names: list[str], output: str, base: str
 
 
 def _write(label, listed: str, output: str) -> None:
-    images = json.loads(Path(listed).read_bytes())["images"]
+    given = json.loads(Path(listed).read_bytes())
+    images = [image | {"boxes": []} for image in given["images"]]
+    for each in given["annotations"]:
+        images[each["image_id"] - 1]["boxes"] += [each["bbox"]] * (not each["iscrowd"])
     Path(output).write_text(json.dumps(label(timed(images)) | {"images": images}))

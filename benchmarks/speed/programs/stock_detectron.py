@@ -20,7 +20,7 @@ ZOO = {
 }
 
 
-def stock_step(ours, classes: int, precision: str) -> Callable:
+def stock_step(ours, classes: int) -> Callable:
     blueprint, config = ours.network.blueprint, model_zoo.get_config(ZOO[ours.network.blueprint.kind])
     model, rpn = config.MODEL, config.MODEL.RPN
     model.DEVICE, model.RESNETS.STRIDE_IN_1X1, config.SOLVER.BASE_LR = ours.device.type, False, 1e-5
@@ -38,7 +38,7 @@ def stock_step(ours, classes: int, precision: str) -> Callable:
         stock.roi_heads.res5.load_state_dict(ours.network.stages[0].head.res5.state_dict())
     optimiser = build_optimizer(config, stock)
 
-    def step(inputs: list[dict]) -> None:
+    def step(inputs: list[dict], precision: str) -> None:
         with EventStorage(), autocast(stock.device, precision):
             loss = sum(stock(inputs).values())
         optimiser.zero_grad()

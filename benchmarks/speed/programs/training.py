@@ -15,9 +15,10 @@ from bfdet_ray.runtime.run import Run
 from bfdet_ray.stages import Stages
 
 PLAIN = ["train.bfdet_weight=0", "train.cache_gb=0"]
+PRECISIONS = "float32", "mixed"
 
 
-def ours(runs: list[list[str]], scratch: str) -> None:
+def ours(runs: list[list[str]], scratch: str) -> str:
     """A span for a step of warm-up, and for each run. They share a detector, and no features."""
     opened = []
     for settings in ([*runs[0], "train.steps=1"], *runs):
@@ -29,15 +30,18 @@ def ours(runs: list[list[str]], scratch: str) -> None:
                 for step in range(job.steps):
                     _check(learner.step(step, next(stream)))
             del learner  # Its optimiser's state would count towards the next run's memory.
+    return torch.__version__
 
 
 def bare(settings: list[str], scratch: str) -> None:
     """The same network and losses, with the backbone run in every step."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        job = _job([*settings, *PLAIN], folder)
-        learner, batches = job.start()
-        for step, share in timed((step, batches.share(step)) for step in range(job.steps)):
-            _check(learner.step(step, share))
+    for precision in PRECISIONS:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            job = _job([*settings, *PLAIN, f"precision={precision}"], folder)
+            learner, batches = job.start()
+            shares = [batches.share(step) for step in range(job.steps)]
+            for step, share in timed(enumerate(shares)):
+                _check(learner.step(step, share))
 
 
 def stock(settings: list[str], scratch: str) -> None:
@@ -46,13 +50,14 @@ def stock(settings: list[str], scratch: str) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         job = _job([*settings, *PLAIN], folder)
         learner, batches = job.start()
-        step = stock_step(learner.detector, len(job.course.known), job.config.precision)
+        step = stock_step(learner.detector, len(job.course.known))
         shares = (batches.share(number) for number in range(job.steps))
         inputs = [[stock_input(sample) for batch in share for sample in batch.samples] for share in shares]
         del job, learner, batches  # Our network must not count towards the baseline's memory.
         gc.collect()
-        for each in timed(inputs):
-            step(each)
+        for precision in PRECISIONS:
+            for each in timed(inputs):
+                step(each, precision)
 
 
 def _job(settings: list[str], folder: str, open_detector: Callable | None = None):

@@ -21,4 +21,4 @@ def lines(bench):
         note = f"made-up boxes and masks, {case['detections']} a photo; without imports. "
         note += "The metrics were equal." if same else "**The metrics differed.**"
         ours, theirs = ([each.span(0) for each in traces] for traces in (ours, theirs))
-        yield Line(f"Evaluate on {name}", sized(sizes, "photos"), ours, 10, reference, theirs, note)
+        yield Line(f"Evaluate on {name}", sized(sizes, "photos"), ours, 10, reference, theirs, note, same)

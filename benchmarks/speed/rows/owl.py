@@ -3,7 +3,8 @@
 from benchmarks.speed.runs import Labelling, loop
 from benchmarks.speed.table import Line, sized
 
-PHOTOS = 100
+# The large size is the validation split. The loop does those of its photos that hold a novel object, and are scored.
+PHOTOS, LOOPED = 30, 126
 
 
 def runs(bench) -> list[Labelling]:
@@ -12,7 +13,8 @@ def runs(bench) -> list[Labelling]:
 
 def lines(bench):
     sizes, ours = bench.sizes(PHOTOS), [run.first().whole() for run in runs(bench)]
-    plain, labels = loop(bench, "owl_loop", bench.looped(sizes[1], PHOTOS))
-    note = f"both sides get the 65 names and no boxes. {runs(bench)[0].quality(labels)}"
-    theirs = [plain.whole_loop(count) for count in sizes]
-    yield Line("Label with `owl`", sized(sizes, "photos"), ours, 2, "transformers loop, float32", theirs, note)
+    plain, photos = loop(bench, "owl_loop", bench.looped(sizes[1], LOOPED))
+    theirs, (quality, lead) = [plain.whole_loop(count) for count in sizes], runs(bench)[1].quality(photos)
+    note = f"both sides get the 65 names and no boxes. {quality} Equal AP means that the interval shows no loss."
+    baseline, equal = "transformers loop, float32", lead is not None and lead.high >= 0
+    yield Line("Label with `owl`", sized(sizes, "photos"), ours, 2, baseline, theirs, note, equal)

@@ -4,20 +4,23 @@ from benchmarks.speed.runs import Labelling, loop
 from benchmarks.speed.table import Line, sized
 
 PHOTOS = 20
-# With --project. In bfloat16 the loop is quick enough to do the small size, and so to be scored.
-LOOPED = {"float32": 3, "mixed": PHOTOS}
+# Only in bfloat16 is the loop quick enough to be scored.
+LOOPED = {"mixed": 30, "float32": 3}
 
 
 def lines(bench):
-    sizes, precision = bench.sizes(PHOTOS), bench.baseline_precision
+    sizes = bench.sizes(PHOTOS)
     runs = [Labelling(bench, "frozen_clip", count) for count in sizes]
-    ours, looped = [run.first().whole() for run in runs], bench.looped(sizes[1], LOOPED[precision])
-    crops, labels = loop(bench, "crop_loop", looped, base=bench.base, precision=precision)
-    if shared := [run for run in runs if run.count <= looped]:
-        quality = shared[-1].quality(labels)
-    else:
-        quality = f"{runs[1].quality(None)} The loop did {looped} photos, too few to score."
-    note = f"both sides have the same proposer and the 65 names, and ours the known boxes. {quality}"
-    theirs = [crops.whole_loop(count) for count in sizes]
-    baseline = f"CLIP on 200 crops a photo, {precision}"
-    yield Line("Label with `frozen_clip`", sized(sizes, "photos"), ours, 20, baseline, theirs, note)
+    ours = [run.first().whole() for run in runs]
+    loops = {
+        precision: loop(bench, "crop_loop", bench.looped(sizes[1], enough), base=bench.base, precision=precision)
+        for precision, enough in LOOPED.items()
+    }
+    quality, lead = runs[1].quality(loops["mixed"][1])
+    note = f"both sides have the same proposer, the 65 names and the known boxes. In bfloat16: {quality}"
+    if lead and lead.low <= 0 <= lead.high:
+        note += " That is within the noise."
+    for precision, shown, said in (("float32", "float32", ""), ("mixed", "bfloat16", note)):
+        theirs = [loops[precision][0].whole_loop(count) for count in sizes]
+        baseline, higher = f"CLIP on 200 crops a photo, {shown}", lead is not None and lead.value > 0
+        yield Line("Label with `frozen_clip`", sized(sizes, "photos"), ours, 20, baseline, theirs, said, higher)

@@ -94,6 +94,7 @@ def write(folder: str, **case) -> dict:
 
 
 def score(index: dict, predictions: dict, evaluator: str) -> dict:
+    import_module("pandas")  # pyarrow imports it on first use.
     if evaluator == "reference":
         import_module("lvis" if index["summary"]["lvis"] else "pycocotools.cocoeval")
     with span():

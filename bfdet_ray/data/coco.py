@@ -192,7 +192,7 @@ def parse_image_labels(content: bytes, source: str) -> Row:
 def image_paths(image: Row) -> list[str]:
     """Where the photo may be, below the image folder. LVIS v1 gives only a URL, which ends `train2017/x.jpg`."""
     url = image.get("coco_url")
-    parts = url.split("/") if isinstance(url, str) else [""]
+    parts = url.rsplit("/", 2) if isinstance(url, str) else [""]
     return [path for path in (image.get("file_name"), "/".join(parts[-2:]), parts[-1]) if path]
 
 
@@ -217,13 +217,13 @@ def _read(content: bytes, source: str, form: Any, what: str) -> Dataset:
         raise BFDetError(f"{source} is not valid JSON: {one_line(error)}") from None
     if len(file.categories or []) > MAX_NAMES:
         raise BFDetError(f"{source} has more than the limit of {MAX_NAMES:,} categories")
-    images = []
+    images, paths = [], []
     for image in _sound(file.images, CocoImage, f"{source}: images", findings):
-        if image_paths(image):
+        if own := image_paths(image):
             images.append(image)
+            paths.append(own[0])
         else:
             findings.errors.append(f"{source}: image {image['id']} has neither a file_name nor a coco_url")
-    paths = [image_paths(image)[0] for image in images]
     findings.errors += _repeats(source, "image id", zip((image["id"] for image in images), paths, strict=True))
     findings.errors += _repeats(source, "file name", zip(paths, (f"image {i['id']}" for i in images), strict=True))
     categories = list(_sound(file.categories or [], CocoCategory, f"{source}: categories", findings))

@@ -21,24 +21,37 @@ _RLE = TypeAdapter(Rle)
 def usable_segmentation(text: bytes, width: int, height: int) -> str:
     """The polygons or RLE in the JSON `text` as JSON again, or "" if they give no mask for a photo of this size."""
     try:
-        return _rle(text, width, height) if text.startswith(b"{") else _polygons(text, MAX_REACH * max(width, height))
+        if text.startswith(b"{"):
+            rle = _RLE.validate_json(text)
+            return _RLE.dump_json(rle).decode() if any(_sound_runs(rle, width, height)[1::2]) else ""
+        polygons = _sound_polygons(_POLYGONS.validate_json(text), width, height)
+        return _POLYGONS.dump_json(polygons).decode() if polygons else ""
     except ValidationError:
         return ""
 
 
-def _polygons(text: bytes, reach: int) -> str:
-    polygons = [polygon for polygon in _POLYGONS.validate_json(text) if len(polygon) >= 6]
-    if not polygons or any(len(polygon) % 2 or min(polygon) < -reach or max(polygon) > reach for polygon in polygons):
-        return ""
-    return _POLYGONS.dump_json(polygons).decode()
+def sound_segmentation(shape: object, width: int, height: int) -> list[list[float]] | dict[str, object] | None:
+    """The same for parsed JSON, with None for no mask. An RLE of no pixels is kept, since COCO's rules score it."""
+    try:
+        if isinstance(shape, dict):
+            rle = _RLE.validate_python(shape)
+            return {"size": [height, width], "counts": rle["counts"]} if _sound_runs(rle, width, height) else None
+        return _sound_polygons(_POLYGONS.validate_python(shape), width, height) or None
+    except ValidationError:
+        return None
 
 
-def _rle(text: bytes, width: int, height: int) -> str:
-    rle = _RLE.validate_json(text)
+def _sound_polygons(polygons: list[list[float]], width: int, height: int) -> list[list[float]]:
+    """pycocotools would take a polygon of two points for a box."""
+    polygons, reach = [polygon for polygon in polygons if len(polygon) >= 6], MAX_REACH * max(width, height)
+    is_damaged = any(len(polygon) % 2 or min(polygon) < -reach or max(polygon) > reach for polygon in polygons)
+    return [] if is_damaged else polygons
+
+
+def _sound_runs(rle: Rle, width: int, height: int) -> list[int]:
+    """The run lengths, or none unless they cover the photo exactly."""
     runs = _runs(rle["counts"]) if isinstance(rle["counts"], str) else rle["counts"]
-    if rle["size"] != (height, width) or sum(runs) != width * height or min(runs) < 0 or not any(runs[1::2]):
-        return ""
-    return _RLE.dump_json(rle).decode()
+    return runs if rle["size"] == (height, width) and sum(runs) == width * height and min(runs) >= 0 else []
 
 
 def _runs(counts: str) -> list[int]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from bfdet_ray.data.segmentations import sound_segmentation
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import Stage
@@ -104,21 +105,20 @@ def _object(annotation: Row, photo: Row, lvis: bool, masks: bool) -> Row:
     # pycocotools reads only `iscrowd`, and lvis only `ignore`.
     flag = "ignore" if lvis else "iscrowd"
     plain[flag] = int(bool(annotation.get(flag)))
-    if masks and (shape := _segmentation(annotation.get("segmentation"))):
-        if isinstance(shape, dict) and shape["size"] != [photo["height"], photo["width"]]:
-            raise BFDetError(
-                f"validation annotation {annotation['id']} has a mask of {shape['size'][-1]}x{shape['size'][0]},"
-                f" but its photo is {photo['width']}x{photo['height']}"
-            )
+    if masks and (shape := _segmentation(annotation, photo["width"], photo["height"])):
         plain["segmentation"] = shape
     return plain
 
 
-def _segmentation(shape: Any) -> Any:
-    """Polygons or an RLE, or nothing. pycocotools would take a polygon of two points for a box."""
-    if isinstance(shape, list):
-        return [polygon for polygon in shape if isinstance(polygon, list) and len(polygon) >= 6]
-    return shape if isinstance(shape, dict) and shape.get("counts") and shape.get("size") else None
+def _segmentation(annotation: Row, width: int, height: int) -> object:
+    """Polygons or an RLE, or None. A damaged one would make hotcoco raise, and pycocotools never return."""
+    match shape := annotation.get("segmentation"):
+        case {"size": [int(rows), int(columns)], "counts": counts} if counts and (rows, columns) != (height, width):
+            raise BFDetError(
+                f"validation annotation {annotation['id']} has a mask of {columns}x{rows},"
+                f" but its photo is {width}x{height}"
+            )
+    return sound_segmentation(shape, width, height)
 
 
 def _detections(table: pa.Table, images: Sequence[int], classes: dict[int, int]) -> Floats:

@@ -79,7 +79,15 @@ def test_masks_need_both_predictions_and_segmentations(score):
     assert "mask" not in score([true(0, CAT, LEFT, segmentation=[])], [seen(0, CAT, LEFT)])
 
 
-@pytest.mark.parametrize("missing", [None, [], [[]], [[1, 2, 3, 4]]])
+@pytest.mark.parametrize(
+    "missing",
+    [
+        *(None, [], [[]], [[1, 2, 3, 4]]),
+        *([[0, 0, 9, 0, 9, last]] for last in (None, [9], 1e6)),
+        *({"size": [80, 100], "counts": counts} for counts in ([5, 10], [-5, 8005], "eJzt0 ~")),
+    ],
+    ids=str,
+)
 def test_an_object_without_a_mask_is_neither_missed_nor_held_against_the_detector(score, missing):
     truth = [true(0, CAT, LEFT), true(0, CAT, RIGHT, segmentation=missing), true(7, CAT, LEFT, segmentation=missing)]
     metrics = score(truth, [seen(0, CAT, LEFT), seen(0, CAT, RIGHT, 0.9, mask=[55, 5, 9, 9])])

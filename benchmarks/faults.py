@@ -32,10 +32,10 @@ def stepping_again(made: Rig) -> None:
 
 
 def workers(made: Rig) -> None:
-    """An actor, the LLM's replica and a training worker are killed, S3 is down for 30 s, and an upload is cut."""
+    """A task, the LLM's replica and a training worker are killed, S3 is down for 30 s, and an upload is cut."""
     made.store.relay.cut_key = b"state.pt"
     made.until_stored(r"cache/features-")
-    made.kill(r"ray::MapWorker")
+    made.kill(r"ray::Map")
     made.until_stored(r"regions-.*/part-\d+\.json$")
     made.store.relay.is_down = True
     time.sleep(30)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -19,14 +19,15 @@ from ray.exceptions import RayError
 from bfdet_ray.data.images import Photo, UnreadableImage, load_photo
 from bfdet_ray.data.index import report_skipped
 from bfdet_ray.errors import BFDetError, last_line
-from bfdet_ray.runtime import console, storage
+from bfdet_ray.runtime import collector, console, storage
 from bfdet_ray.runtime.capacity import NOT_LLM
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
 
 # Each CPU worker holds its own copy of a model, so a large machine gives them more threads and not more copies.
 CPU_WORKERS_PER_NODE = 4
-DECODER_CPUS = 0.5
+DECODER_CPUS, DECODERS_PER_GPU = 0.5, 8
+Decoded = tuple[list[Row], list[Photo], list[str]]
 Result = TypeVar("Result")
 
 
@@ -37,49 +38,45 @@ class PhotoWorker(Protocol):
 
 
 def map_photos(
-    run: Run, title: str, index: Stage, make_worker: Callable[[], PhotoWorker], folder: str
+    run: Run, title: str, index: Stage, make_worker: Callable[[], PhotoWorker], folder: str, others: int = 0
 ) -> tuple[list[Row], list[str]]:
-    """Decode on CPUs, then run a pool of actors, on GPUs if there are any. It resumes from the receipts in `folder`.
+    """Decode each shard and give it to a worker, on a GPU if there are any. It resumes from the receipts in `folder`.
 
-    Returns each shard's summary, and a line for each photo that could not be read.
+    Returns each shard's summary, and a line for each photo that could not be read. `others` is how many more photos
+    the dataset has, which count towards `data.max_unreadable`.
     """
+    work = _PhotoWork(index, make_worker)
 
     def start(shards: list[int]) -> ray.data.Dataset:
-        capacity = run.cluster
-        if capacity.gpus:
-            actors, threads, resources = min(capacity.gpus, len(shards)), 1, {"num_gpus": 1.0, "num_cpus": 1.0}
-            decoders = 8 * actors
-        else:
-            actors, threads = _cpu_pool(run, index)
-            decoders, resources = actors, {"num_cpus": threads - DECODER_CPUS}
-        setting = _Setting(threads, folder)
-        decoded = _numbers(shards).map(
-            partial(_decode, setting, index), num_cpus=DECODER_CPUS, compute=ray.data.TaskPoolStrategy(size=decoders)
-        )
+        if not (actors := min(run.cluster.gpus, len(shards))):
+            return _on_cpus(run, index, work, folder, shards)
+        setting, decoders = _Setting(1, folder), ray.data.TaskPoolStrategy(size=DECODERS_PER_GPU * actors)
+        decoded = _numbers(shards).map(partial(_decode, setting, index), num_cpus=DECODER_CPUS, compute=decoders)
         # It starts with the first node that is ready, and goes on with those that are left.
         pool = ray.data.ActorPoolStrategy(
             min_size=1, max_size=actors, initial_size=actors, max_tasks_in_flight_per_actor=2
         )
-        return decoded.map(_PhotoActor, fn_constructor_args=(make_worker, setting), compute=pool, **resources)
+        return decoded.map(_PhotoActor, fn_constructor_args=(work, setting), compute=pool, num_gpus=1, num_cpus=1)
 
-    results = list(_results(title, index, folder, start))
-    skipped, earlier = sorted(line for _, lines in results for line in lines), len(index.summary["skipped"])
-    report_skipped(skipped, sum(index.summary["shard_sizes"]) + earlier, run.config.data.max_unreadable, earlier)
-    return [summary for summary, _ in results], skipped
+    results = dict(_results(title, index, folder, start))
+    skipped = sorted(line for _, lines in results.values() for line in lines)
+    earlier = len(index.summary["skipped"])
+    total = sum(index.summary["shard_sizes"]) + others + earlier
+    try:
+        report_skipped(skipped, total, run.config.data.max_unreadable, earlier)
+    except BFDetError:  # The fault may pass, so a rerun tries those shards again.
+        for shard in (shard for shard, (_, lines) in results.items() if lines):
+            storage.delete(f"{folder}/{_receipt(shard)}")
+        raise
+    return [summary for summary, _ in results.values()], skipped
 
 
 def map_shards(run: Run, title: str, index: Stage, work: Callable[[int], Any], folder: str | None) -> Iterator[Any]:
-    """`work(shard)` on CPU tasks, whose processes Ray reuses from stage to stage. Results come in any order.
+    """`work(shard)` on CPU tasks. Results come in any order.
 
     With a `folder` to keep them in, they come as JSON gives them back, and a rerun does only the shards that are left.
     """
-
-    def start(shards: list[int]) -> ray.data.Dataset:
-        tasks, threads = _cpu_pool(run, index)
-        task = partial(_run_task, ray.put(work), _Setting(threads, folder))
-        return _numbers(shards).map(task, num_cpus=threads, compute=ray.data.TaskPoolStrategy(size=tasks))
-
-    return _results(title, index, folder, start)
+    return (result for _, result in _results(title, index, folder, partial(_on_cpus, run, index, work, folder)))
 
 
 def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
@@ -98,13 +95,18 @@ class _Setting:
     store: dict[str, str] = field(default_factory=storage.worker_environment)
 
     def enter(self) -> None:
-        import torch  # Decoding tasks share this module, and start faster without torch.
+        with collector.paused():
+            import torch  # Decoding tasks share this module, and start faster without torch.
 
         os.environ.update(self.store)
         torch.set_num_threads(self.threads)
 
-    def done(self, shard: int, result: Any) -> Row:
+    def perform(self, shard: int, work: Callable[[int], Any]) -> Row:
         """The receipt comes after the shard's table, so it shows that the table is whole."""
+        try:
+            result = work(shard)
+        except BFDetError as error:  # Passed on as a result: Ray would bury it in a traceback.
+            return {"id": shard, "result": pickle.dumps(error)}
         if self.receipts:
             storage.write_json(f"{self.receipts}/{_receipt(shard)}", {"result": result})
             result = json.loads(json.dumps(result))
@@ -122,6 +124,15 @@ def _cpu_pool(run: Run, index: Stage) -> tuple[int, int]:
     return min(shards, capacity.cpus // threads), threads
 
 
+def _on_cpus(
+    run: Run, index: Stage, work: Callable[[int], Any], folder: str | None, shards: list[int]
+) -> ray.data.Dataset:
+    """As tasks, whose processes Ray reuses from stage to stage, so that each imports torch once."""
+    tasks, threads = _cpu_pool(run, index)
+    task = partial(_run_task, ray.put(work), _Setting(threads, folder))
+    return _numbers(shards).map(task, num_cpus=threads, compute=ray.data.TaskPoolStrategy(size=tasks))
+
+
 def _numbers(shards: list[int]) -> ray.data.Dataset:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
@@ -131,13 +142,15 @@ def _numbers(shards: list[int]) -> ray.data.Dataset:
 
 def _results(
     title: str, index: Stage, folder: str | None, start: Callable[[list[int]], ray.data.Dataset]
-) -> Iterator[Any]:
+) -> Iterator[tuple[int, Any]]:
+    """Each shard with its result."""
     sizes = index.summary["shard_sizes"]
     present = storage.list_files(folder) if folder and storage.is_folder(folder) else {}
     left = [shard for shard in range(len(sizes)) if _receipt(shard) not in present]
     with ThreadPoolExecutor(16) as threads:
-        earlier = [f"{folder}/{_receipt(shard)}" for shard in range(len(sizes)) if _receipt(shard) in present]
-        yield from (receipt["result"] for receipt in threads.map(storage.read_json, earlier))
+        earlier = [shard for shard in range(len(sizes)) if _receipt(shard) in present]
+        receipts = threads.map(storage.read_json, [f"{folder}/{_receipt(shard)}" for shard in earlier])
+        yield from zip(earlier, (receipt["result"] for receipt in receipts), strict=True)
     if not left:
         return
     rows = start(left).iter_rows()
@@ -147,7 +160,7 @@ def _results(
             if isinstance(result, BFDetError):
                 raise result
             bar.update(sizes[row["id"]])
-            yield result
+            yield int(row["id"]), result
 
 
 @contextmanager
@@ -165,35 +178,55 @@ def _run_once(work: Callable[[], Result], setting: _Setting) -> Result:
     return work()
 
 
-def _decode(setting: _Setting, index: Stage, row: Row) -> Row:
-    os.environ.update(setting.store)
+def _run_task(work: ray.ObjectRef, setting: _Setting, row: Row) -> Row:
+    setting.enter()
+    return setting.perform(int(row["id"]), _held(work))
+
+
+@lru_cache(maxsize=1)
+def _held(work: ray.ObjectRef) -> Callable[[int], Any]:
+    """A process keeps a stage's work, with any model in it, until it gets the next stage's."""
+    with collector.paused():
+        return ray.get(work)
+
+
+def _read_photos(index: Stage, shard: int) -> Decoded:
     records, photos, skipped = [], [], []
-    for record in index.rows(row["id"]):
+    for record in index.rows(shard):
         try:
             photos.append(load_photo(f"{index.summary['images']}/{record['file_name']}"))
             records.append(record)
         except UnreadableImage as error:
             skipped.append(str(error))
-    return {"id": row["id"], "shard": pickle.dumps((records, photos, skipped))}
+    return records, photos, skipped
 
 
-def _run_task(work: ray.ObjectRef, setting: _Setting, row: Row) -> Row:
-    setting.enter()
-    return setting.done(int(row["id"]), ray.get(work)(int(row["id"])))
+def _decode(setting: _Setting, index: Stage, row: Row) -> Row:
+    os.environ.update(setting.store)
+    return {"id": row["id"], "shard": pickle.dumps(_read_photos(index, int(row["id"])))}
+
+
+@dataclass
+class _PhotoWork:
+    index: Stage
+    make_worker: Callable[[], PhotoWorker]
+
+    @cached_property
+    def worker(self) -> PhotoWorker:
+        with collector.paused():
+            return self.make_worker()
+
+    def __call__(self, shard: int, decoded: Decoded | None = None) -> tuple[Row, list[str]]:
+        records, photos, skipped = decoded or _read_photos(self.index, shard)
+        return self.worker(shard, records, photos), skipped
 
 
 class _PhotoActor:
-    def __init__(self, make_worker: Callable[[], PhotoWorker], setting: _Setting) -> None:
+    """Unlike a task's process, an actor gives its GPU's memory back when the stage ends."""
+
+    def __init__(self, work: _PhotoWork, setting: _Setting) -> None:
         setting.enter()
-        self.setting = setting
-        self.worker: PhotoWorker | BFDetError
-        try:
-            self.worker = make_worker()
-        except BFDetError as error:  # Passed on as a result: Ray would bury it in an actor's death.
-            self.worker = error
+        self.work, self.setting = work, setting
 
     def __call__(self, row: Row) -> Row:
-        if isinstance(self.worker, BFDetError):
-            return {"id": row["id"], "result": pickle.dumps(self.worker)}
-        shard, (records, photos, skipped) = int(row["id"]), pickle.loads(row["shard"])
-        return self.setting.done(shard, (self.worker(shard, records, photos), skipped))
+        return self.setting.perform(int(row["id"]), partial(self.work, decoded=pickle.loads(row["shard"])))

@@ -65,7 +65,7 @@ def test_a_run_with_kills_and_a_cut_upload_gives_the_same_labels_and_weights(clo
     cuts, made.store.relay.cut_key = made.store.relay.cuts, b"state.pt"
     made.start("rough", settings)
     made.until_stored(r"regions-.*/part-\d+\.json$")
-    made.kill(r"ray::MapWorker")
+    made.kill(r"ray::Map")
     made.until_stored(r"state\.pt$")
     made.kill(r"ray::RayTrainWorker")
     made.until(lambda: json.loads(made.stored(r"attempts/count\.json$"))["checkpoint"])

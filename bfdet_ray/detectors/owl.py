@@ -15,6 +15,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
+from bfdet_ray.detectors.linears import can_pack, with_packed_linears
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals, Vocabulary
 from bfdet_ray.detectors.quantised import quantise
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
@@ -26,6 +27,8 @@ TEMPLATES = ("{}", "a photo of a {}", "a photo of the small {}.")
 # OWL-ViT has no objectness head. Its best score for these words ranks boxes as well as the true names do.
 ANYTHING = ("object", "thing", "animal")
 TEXT_BATCH = 256
+# Packing the tower's weights takes as long as it saves on this many photos.
+PACK_AFTER = 10
 # The projection into text space serves every name, and forgets the untrained ones at the full rate.
 PROJECTION_RATE = 0.1
 
@@ -46,7 +49,7 @@ class OwlDetector(Detector):
         except (OSError, SafetensorError) as error:
             raise BFDetError(f"the checkpoint {folder} is incomplete or damaged: {one_line(error)}") from None
         self.side = self.model.config.vision_config.image_size
-        self.precision = precision
+        self.precision, self._seen = precision, 0
         for layer in self.towers.vision_model.encoder.layers:
             if layer.mlp.config.hidden_act == "quick_gelu":
                 layer.mlp.activation_fn = _QuickGelu()
@@ -78,6 +81,7 @@ class OwlDetector(Detector):
         # Without these instructions, or on a GPU, integers are no faster.
         if self.device.type != "cpu" or not torch.cpu._is_vnni_supported():
             return False
+        self._unpack()
         quantise(self.towers.vision_model.encoder)
         self.model.set_attn_implementation("eager")  # On a CPU the fused kernel is slower at this length.
         return True
@@ -89,13 +93,18 @@ class OwlDetector(Detector):
 
     def features(self, pixels: Sequence[Tensor]) -> Tensor:
         """In float16, exactly as a cache would hold them."""
-        return self._tokens(torch.stack(list(pixels)))
+        is_frozen = not any(each.requires_grad for each in self.towers.vision_model.parameters())
+        self._seen += len(pixels)
+        if is_frozen and self._seen > PACK_AFTER and self.precision == "mixed" and can_pack(self.device):
+            return self._tokens(self._packed, torch.stack(list(pixels)))
+        self._unpack()
+        return self._tokens(self.model, torch.stack(list(pixels)))
 
-    def _tokens(self, pixels: Tensor) -> Tensor:
+    def _tokens(self, model: transformers.PreTrainedModel, pixels: Tensor) -> Tensor:
         images = pixels.to(self.device, non_blocking=True).float()
         mean, std = images.new_tensor([self.processor.image_mean, self.processor.image_std])[..., None, None] * 255
         with autocast(self.device, self.precision):
-            grid, _ = self.model.image_embedder((images - mean) / std)
+            grid, _ = model.image_embedder((images - mean) / std)
         return grid.flatten(1, 2).half()
 
     def propose(self, features: Tensor, sizes: Sequence[Size], most: int | None = None) -> list[Proposals]:
@@ -103,18 +112,24 @@ class OwlDetector(Detector):
         vectors, scale, bias = self._classify(tokens)
         # Halved, because even a clear object scores near zero for such vague words.
         objectness = (((vectors @ self._anything.T).amax(-1) * scale + bias) / 2).sigmoid()
-        corners = self._locate(tokens, self.model.box_bias)
+        priors = self.model.box_bias
+        if most:
+            kept = objectness.argsort(dim=1, descending=True, stable=True)[:, :most]
+            images, priors = torch.arange(len(kept), device=self.device)[:, None], priors[kept]
+            tokens, vectors, scale, bias, objectness = (
+                each[images, kept] for each in (tokens, vectors, scale, bias, objectness)
+            )
+        corners = self._locate(tokens, priors)
         proposals = []
         for index, size in enumerate(sizes):
             in_pixels = corners[index] * corners.new_tensor(self._canvas(size) * 2)
             clipped = in_pixels.clamp(min=0).minimum(corners.new_tensor(size * 2))
-            every = Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index])
-            proposals.append(every[every.objectness.argsort(descending=True, stable=True)[:most]] if most else every)
+            proposals.append(Proposals(clipped, vectors[index], scale[index], bias[index], objectness[index]))
         return proposals
 
     def scored_boxes(self, pixels: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
         """Boxes [B, N, 4] from 0 to 1 across the input, and their scores [B, N, C], before any suppression."""
-        tokens = self._tokens(pixels).float()
+        tokens = self._tokens(self.model, pixels).float()
         vectors, scale, bias = self._classify(tokens)
         logits = vectors @ vocabulary.vectors.T * scale[..., None] + bias[..., None]
         return self._locate(tokens, self.model.box_bias), logits.sigmoid()
@@ -166,6 +181,15 @@ class OwlDetector(Detector):
         if len(self.tokenizer) < self.model.config.text_config.vocab_size:
             raise BFDetError(f"the checkpoint {folder} has no tokenizer files")
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+
+    @cached_property
+    def _packed(self) -> transformers.PreTrainedModel:
+        tower = self.towers.vision_model
+        return with_packed_linears(self.model, tower.encoder, tower.embeddings.num_positions)
+
+    def _unpack(self) -> None:
+        """The weights that `_packed` has copied are about to change."""
+        vars(self).pop("_packed", None)
 
     @cached_property
     def _anything(self) -> Tensor:

@@ -79,6 +79,26 @@ def test_the_real_model_equals_transformers_own_and_finds_the_cat():
     assert scores.tolist() == sorted(scores.tolist(), reverse=True)
 
 
+def test_the_likeliest_boxes_are_the_first_of_all_of_them(detector):
+    images = [CAT, CAT.rotate(90, expand=True)]
+    given = features(detector, *images), [image.size for image in images]
+    for every, few in zip(detector.propose(*given), detector.propose(*given, 5), strict=True):
+        assert_close(vars(few), vars(every[every.objectness.topk(5).indices]), atol=1e-3, rtol=0)
+
+
+def test_a_frozen_tower_gives_the_features_of_one_in_training_and_follows_its_changes(folder, monkeypatch):
+    monkeypatch.setattr(owl, "PACK_AFTER", 0)
+    detector = load_detector("owl", str(folder), "mixed").cpu()
+    keys, tower = list(detector.state_dict()), detector.towers.vision_model
+    before = features(detector, CAT)
+    tower.requires_grad_().encoder.layers[0].mlp.fc2.weight.data.mul_(3)
+    trained = features(detector, CAT)
+    assert trained.requires_grad and not torch.allclose(trained, before, atol=0.1)
+    tower.requires_grad_(False)
+    assert_close(features(detector, CAT), trained, atol=0.05, rtol=0)
+    assert list(detector.state_dict()) == keys
+
+
 def test_an_images_boxes_do_not_depend_on_its_batch(detector):
     images = [CAT, CAT.rotate(90, expand=True)]
     together = detector.propose(features(detector, *images), [image.size for image in images])

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import count
+from typing import Any
+
+import pyarrow as pa
 
 from bfdet_ray.config import Config
 from bfdet_ray.data.coco import scored_annotation, write_coco
@@ -38,9 +41,9 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
     counts: Counter[str] = Counter()
     candidates = 0
     for shard in shards:
-        for row in matches.rows(shard, ["labels.list.element.name", "labels.list.element.score"]):
-            counts.update(label["name"] for label in cut(row["labels"], min_score))
-            candidates += len(row["labels"])
+        table = matches.table(shard, ["image_id", "labels.list.element.name", "labels.list.element.score"])
+        counts.update(label["name"] for labels in _cut_by_image(table, min_score).values() for label in labels)
+        candidates += len(table["labels"].combine_chunks().flatten())
     gates: list[Row] = [
         *matches.summary["gates"],
         {"gate": "cut (min_score)", "tried": candidates, "passed": counts.total()},
@@ -58,15 +61,15 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
     def annotations() -> Iterator[Row]:
         numbers = count(index.summary["last_annotation_id"] + 1)
         for shard in shards:
-            found = matches.by_image(shard)
+            found = _cut_by_image(matches.table(shard), min_score)
             for record in index.rows(shard, ["image_id", "annotations_json"]):
                 yield from json.loads(record["annotations_json"])
-                for label in cut(found.get(record["image_id"], {}).get("labels", []), min_score):
+                for label in found[record["image_id"]]:
                     category = ids[name_key(label["name"])]
                     written = scored_annotation(
                         next(numbers), record["image_id"], category, label["box"], label["score"]
                     )
-                    yield written | {"evidence": json.loads(json.dumps(label["evidence"]), parse_float=_short)}
+                    yield written | {"evidence": _shortened(label["evidence"])}
 
     images = (json.loads(record["image_json"]) for shard in shards for record in index.rows(shard, ["image_json"]))
     info: Row = {"description": "Annotations with a score are model-labelled, by bfdet-ray.", **config.provenance}
@@ -84,5 +87,19 @@ def export_labels(config: Config, index: Stage, matches: Stage, known: list[str]
     }
 
 
-def _short(number: str) -> float:
-    return round(float(number), 4)
+def _cut_by_image(table: pa.Table, min_score: float) -> defaultdict[int, list[Row]]:
+    """`cut` on a whole shard. Most candidates fail it, and would be slow to turn into Python objects."""
+    labels, found = table["labels"].combine_chunks(), defaultdict(list)
+    passes = pa.array(labels.flatten().field("score").to_numpy().astype(float) >= min_score)
+    images = table["image_id"].take(labels.value_parent_indices()).filter(passes)
+    for image_id, label in zip(images.to_pylist(), labels.flatten().filter(passes).to_pylist(), strict=True):
+        found[image_id].append(label)
+    return found
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_shortened(each) for each in value]
+    return round(value, 4) if isinstance(value, float) else value

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import pyarrow as pa
 import yaml
 
 from bfdet_ray.config import Config
@@ -20,7 +21,7 @@ from bfdet_ray.runtime import console, lease, storage
 from bfdet_ray.runtime.cluster import Capacity, connect
 from bfdet_ray.runtime.storage import Row
 
-MARKER = "_DONE.json"
+MARKER, RUN_FILE = "_DONE.json", "run.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
 REVISION = 3
 OWNED = (
@@ -46,6 +47,9 @@ class Stage:
     folder: str
     summary: Row
     seconds: float = 0.0
+
+    def table(self, shard: int, columns: list[str] | None = None) -> pa.Table:
+        return storage.read_table(storage.shard_path(self.folder, shard), columns)
 
     def rows(self, shard: int, columns: list[str] | None = None) -> list[Row]:
         return storage.read_rows(storage.shard_path(self.folder, shard), columns)
@@ -100,12 +104,12 @@ class Run:
             return
         if storage.exists(self.folder) and not storage.is_folder(self.folder):
             raise BFDetError(f"output {self.folder} is a file, not a folder")
-        if storage.exists(f"{self.folder}/run.json"):
-            storage.read_json(f"{self.folder}/run.json")
+        if storage.exists(f"{self.folder}/{RUN_FILE}"):
+            storage.read_json(f"{self.folder}/{RUN_FILE}")
         elif taken := [name for name in OWNED if storage.exists(f"{self.folder}/{name}")]:
             raise BFDetError(f"output {self.folder} is not a run folder, and a run would overwrite its {taken[0]}")
         else:
-            storage.write_json(f"{self.folder}/run.json", {})
+            storage.write_json(f"{self.folder}/{RUN_FILE}", {})
         self._exits.enter_context(lease.held(self.folder))
         self._claimed = True
 

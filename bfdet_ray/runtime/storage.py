@@ -171,14 +171,21 @@ def shard_path(folder: str, shard: int) -> str:
 
 
 def write_rows(location: str, rows: list[Row], schema: pa.Schema) -> None:
-    table = pa.Table.from_pylist(rows, schema.with_metadata({"format_version": str(FORMAT_VERSION)}))
+    write_table(location, pa.Table.from_pylist(rows, schema))
+
+
+def write_table(location: str, table: pa.Table) -> None:
     with open_write(location) as file:
-        pq.write_table(table, file)
+        pq.write_table(table.replace_schema_metadata({"format_version": str(FORMAT_VERSION)}), file)
 
 
 def read_rows(location: str, columns: list[str] | None = None) -> list[Row]:
+    return list(read_table(location, columns).to_pylist())
+
+
+def read_table(location: str, columns: list[str] | None = None) -> pa.Table:
     with open_read(location) as file:
-        return list(pq.ParquetFile(file).read(columns, use_threads=False).to_pylist())
+        return pq.ParquetFile(file).read(columns, use_threads=False)
 
 
 def fingerprint(*parts: object) -> str:

@@ -69,7 +69,7 @@ def run(config: Config) -> Result:
     """Every stage."""
     with _stages(config, trains=True) as stages:
         trained = {"model": stages.model.folder, "metrics": stages.metrics}
-        return _result(stages, **_labelled(stages), **trained, report=stages.write_report())
+        return _result(stages, **_labelled(stages), **trained, report=stages.write_report(only_if_stale=True))
 
 
 @contextmanager

@@ -78,6 +78,24 @@ def test_the_saved_settings_rerun_it_without_a_cluster(run, monkeypatch, capsys)
     assert run.report in capsys.readouterr().out and Path(run.labels).exists()
 
 
+def test_a_rerun_and_a_new_cut_import_neither_torch_nor_ray_and_only_a_stale_report_is_drawn(run):
+    report = Path(run.report)
+    code = "import sys; sys.modules.update(torch=None, ray=None); from bfdet_ray.cli import main; sys.exit(main())"
+
+    def bfdet(command, *settings):
+        subprocess.run([sys.executable, "-c", code, command, report.with_name("config.yaml"), *settings], check=True)
+
+    drawn = report.stat().st_mtime_ns
+    bfdet("run")
+    assert report.stat().st_mtime_ns == drawn
+    report.write_text("edited")
+    bfdet("run")
+    assert "cut.jpg" in report.read_text()
+    bfdet("label", "label.min_score=0")
+    assert len(COCO(run.labels).anns) > 2 + sum(run.counts.values())
+    bfdet("run", "label.min_score=null")
+
+
 def test_predict_writes_coco_and_drawings_for_other_names(run, photos, tmp_path):
     options = ["--classes", "Tabby cat, plate", "--output", f"{tmp_path}/found.json", "--draw", f"{tmp_path}/drawn"]
     assert main(["predict", run.model, str(photos), *options]) == 0

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+from importlib.resources import files
+
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.run import RUN_FILE
 from bfdet_ray.stages.labelling import REPORT_FILE
 from bfdet_ray.stages.results import MODEL_FILE, ResultStages
 
@@ -10,7 +14,8 @@ TRAININGS = {"model": "Training", "base": "Base training"}
 
 
 class Stages(ResultStages):
-    def write_report(self) -> str:
+    def write_report(self, only_if_stale: bool = False) -> str:
+        """Drawing it opens hundreds of photos, which `only_if_stale` spares a rerun."""
         from bfdet_ray.reporting.gallery import Labelled
         from bfdet_ray.reporting.page import Facts, write_report
 
@@ -36,5 +41,16 @@ class Stages(ResultStages):
         )
         labelled = Labelled(self.index, self.matches, self.reviewed, objects, self.known, counts, self.min_score)
         location = f"{self.run.folder}/{REPORT_FILE}"
-        write_report(self.config, labelled, facts, location)
+        shown = [self.config.model_dump(mode="json"), asdict(facts), {name: each.key for name, each in done.items()}]
+        state, key = f"{self.run.folder}/{RUN_FILE}", storage.fingerprint(shown, _page_code())
+        drawn = storage.read_json(state).get("report")
+        if not (only_if_stale and storage.exists(location) and drawn == [key, storage.stamps(location)]):
+            write_report(self.config, labelled, facts, location)
+            storage.write_json(state, {"report": [key, storage.stamps(location)]})
         return location
+
+
+def _page_code() -> dict[str, str]:
+    """The stamps of the files that draw the page, so that an upgrade redraws it."""
+    stamps = storage.stamps(str(files("bfdet_ray.reporting")))
+    return {name: stamp for name, stamp in stamps.items() if "__pycache__" not in name}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from bfdet_ray.data.coco import image_paths
-from bfdet_ray.data.images import WITHHELD, UnreadableImage, upright_size
+from bfdet_ray.data.images import WITHHELD, UnreadableImage, is_image_name, load_photo, upright_size
 from bfdet_ray.data.problems import Findings, first_few
 from bfdet_ray.data.source import Source, spelling
 from bfdet_ray.runtime.storage import Row
@@ -122,6 +123,22 @@ def repaired(skipped: Iterable[str]) -> list[str]:
 
     withheld = [line.partition(WITHHELD)[0] for line in skipped if WITHHELD in line]
     return list(compress(withheld, in_threads(is_given, withheld)))
+
+
+def decodable(skipped: Iterable[str]) -> list[str]:
+    """The photos that a pass over their pixels skipped, and that can now be read whole."""
+
+    def is_read(location: str) -> bool:
+        try:
+            load_photo(location)
+        except UnreadableImage:
+            return False
+        return True
+
+    # A line is a location, a colon and a reason, and both may hold colons too.
+    starts = (line[: colon.start()] for line in skipped for colon in re.finditer(": ", line))
+    locations = [start for start in starts if is_image_name(start.rpartition("/")[2])]
+    return list(compress(locations, in_threads(is_read, locations)))
 
 
 def _photo(source: Source, image: Row, name: str) -> Row | str:

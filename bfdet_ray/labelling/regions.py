@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from bfdet_ray.detectors.features import FeatureCache
 from bfdet_ray.detectors.protocol import Proposals
 from bfdet_ray.detectors.suppression import NMS_IOU
 from bfdet_ray.labelling.crops import choose_crops
+from bfdet_ray.labelling.embedding import kept_vectors
 from bfdet_ray.labelling.looking import Looker
 from bfdet_ray.labelling.models import Models
 from bfdet_ray.labelling.packing import as_boxes, pack, pack_proposals
@@ -24,33 +24,27 @@ from bfdet_ray.labelling.tables import REGIONS
 from bfdet_ray.method.regions import confident, expand, inside, known_probabilities
 from bfdet_ray.method.scenes import background_mask
 from bfdet_ray.runtime import storage
-from bfdet_ray.runtime.run import Run, Stage
-from bfdet_ray.runtime.shards import map_photos
 from bfdet_ray.runtime.storage import Row
 
 # Every token is a proposal, so masking them all would leave no scene. These few are the likeliest objects.
 MOST_MASKED = 5
 
 
-def find_regions(
-    run: Run, index: Stage, known: list[str], models: Models, cache: FeatureCache | None, folder: str
-) -> Row:
-    worker = partial(RegionWorker, run.config, known, models, cache, folder)
-    summaries, skipped = map_photos(run, "regions", index, worker, folder)
-    return {
-        "shard_sizes": [summary["photos"] for summary in sorted(summaries, key=lambda summary: summary["shard"])],
-        "contexts": sorted({tuple(context) for summary in summaries for context in summary["contexts"]}),
-        "skipped": skipped,
-    }
-
-
 class RegionWorker:
+    """It writes its tables to `folder`. `run_cache` is where names' vectors are kept."""
+
     def __init__(
-        self, config: Config, known: list[str], models: Models, cache: FeatureCache | None, folder: str
+        self,
+        config: Config,
+        known: list[str],
+        models: Models,
+        cache: FeatureCache | None,
+        folder: str,
+        run_cache: str | None = None,
     ) -> None:
         self.label, self.known, self.folder = config.label, known, folder
         self.detector = load_detector(config.detector.kind, models.detector.folder, config.precision)
-        self.known_vectors = self.detector.embed_names(known).cpu()
+        self.known_vectors = kept_vectors(config, models.detector, known, run_cache or folder, self.detector)
         self.look = Looker(config, self.detector, models.dense, cache)
         if models.clip:
             from bfdet_ray.vlm.clip import Clip  # Guided labelling needs no CLIP, nor its import.
@@ -83,13 +77,8 @@ class RegionWorker:
                 waiting, vectors.split([len(each[2]) for each in waiting]), strict=True
             ):
                 owner[field] = pack(own.unflatten(0, (-1, views)).mean(1))
-        regions = [region for row in rows for region in row["regions"]]
         storage.write_rows(storage.shard_path(self.folder, shard), rows, REGIONS)
-        return {
-            "shard": shard,
-            "photos": len(rows),
-            "contexts": sorted({tuple(region["context"]) for region in regions}),
-        }
+        return {}
 
     def _box_crops(self, record: Row, photo: Photo, proposals: Proposals) -> tuple[list[int], list[Tensor]]:
         """Which box's crops show each proposal, and those crops at each size."""

@@ -11,8 +11,8 @@ import torch
 
 from bfdet_ray.config import Config
 from bfdet_ray.data.names import BACKGROUND_WORDS, name_key, singular, without
-from bfdet_ray.detectors import load_detector
 from bfdet_ray.errors import NoLabels
+from bfdet_ray.labelling.embedding import kept_vectors
 from bfdet_ray.labelling.models import Models
 from bfdet_ray.labelling.pool import Pool
 from bfdet_ray.labelling.survey import Survey, survey_names
@@ -46,7 +46,7 @@ def build_vocabulary(
     fixed, mentions = len(roles), discovery[1].summary["mentions"] if discovery else {}
     totals = rank_names(mentions)
     roles |= dict.fromkeys(without(totals, roles)[:MOST_CANDIDATES], "discovered")
-    pool = on_worker(run, "embed names", partial(_embed, run.config, models, roles))
+    pool = on_worker(run, "embed names", partial(_embed, run.config, models, roles, run.cache))
     gates: list[Row] = []
     dropped: dict[str, str] = {}
     if discovery:
@@ -129,12 +129,12 @@ def no_object(survey: Survey, name: int, given_as_scene: bool, part_share: float
     return "part" if survey.claims[name] >= FEWEST_PARTS and survey.within[name] / own > part_share + 1e-6 else None
 
 
-def _embed(config: Config, models: Models, roles: dict[str, str]) -> Pool:
+def _embed(config: Config, models: Models, roles: dict[str, str], run_cache: str) -> Pool:
     if models.dense:
         from bfdet_ray.vlm.clip import shared_clip
 
         clips = [models.dense, *[models.clip] * bool(config.label.effort.crops)]
         vectors = torch.cat([shared_clip(each.folder).embed_names(list(roles)) for each in clips if each], dim=1)
     else:
-        vectors = load_detector(config.detector.kind, models.detector.folder, config.precision).embed_names(list(roles))
+        vectors = kept_vectors(config, models.detector, list(roles), run_cache)
     return Pool(list(roles), list(roles.values()), vectors.cpu())

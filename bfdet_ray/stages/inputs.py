@@ -96,7 +96,7 @@ class InputStages:
             return build_weak_index(source, kind, data.caption_nouns, excluded, data.max_unreadable, folder)
 
         inputs = [source.key, kind, storage.stamps(data.caption_nouns), sorted(excluded), data.max_unreadable]
-        return self._reading("weak-index", inputs, build)[0]
+        return self.reading("weak-index", inputs, build)[0]
 
     @property
     def held_out(self) -> list[str]:
@@ -155,16 +155,20 @@ class InputStages:
         limit = self.config.data.max_unreadable
         build = partial(check_source, source, selection, limit, share=share, seed=seed)
         inputs = [source.key, asdict(selection), limit, share, seed]
-        return Checked(source, selection, *self._reading(name, inputs, build))
+        return Checked(source, selection, *self.reading(name, inputs, build))
 
-    def _reading(
-        self, name: str, inputs: Sequence[object], build: Callable[[str], storage.Row]
+    def reading(
+        self,
+        name: str,
+        inputs: Sequence[object],
+        build: Callable[[str], storage.Row],
+        find_mended: Callable[[list[str]], list[str]] = repaired,
     ) -> tuple[Stage, list[list[str]]]:
-        """A stage that skips photos. Mending a permission changes no stamp, so mended photos join its inputs."""
+        """A stage that skips photos. The end of a passing fault changes no stamp, so mended photos join its inputs."""
         repairs: list[list[str]] = []
         while True:
             stage = self.run.stage(name, [*inputs, *repairs], build)
-            if len(repairs) == MOST_REPAIRS or not (mended := repaired(stage.summary["skipped"])):
+            if len(repairs) == MOST_REPAIRS or not (mended := find_mended(stage.summary["skipped"])):
                 return stage, repairs
             repairs.append(mended)
 

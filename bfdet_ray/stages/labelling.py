@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
+from bfdet_ray.data.photos import decodable
 from bfdet_ray.detectors.origin import pin_resnet
 from bfdet_ray.labelling import export
 from bfdet_ray.labelling.models import Models
@@ -21,8 +22,10 @@ from bfdet_ray.stages.base import BaseStages
 
 if TYPE_CHECKING:
     from bfdet_ray.llm.client import NameClient
+    from bfdet_ray.runtime.shards import PhotoWorker
 
 REPORT_FILE = "report.html"
+PASS_FOLDER = "new"
 
 
 def _pick(section: BaseModel, names: str) -> Row:
@@ -81,25 +84,32 @@ class LabellingStages(BaseStages):
     def regions(self) -> Stage:
         config, label = self.config, self.config.label
         models, effort = self.models, label.effort._replace(second_round=False)
-        inputs: list[object] = [
-            self.index,
-            self.known,
-            config.detector.kind,
-            config.precision,
-            config.detector.proposals,
-        ]
-        inputs += [[each and each.revision for each in (models.detector, models.clip, models.dense)]]
-        inputs += [effort if models.dense else effort[:2]]
-        inputs += [label.discovers and _pick(label, "gamma theta max_regions max_context")]
+        settings: list[object] = [self.known, config.detector.kind, config.precision, config.detector.proposals]
+        settings += [[each and each.revision for each in (models.detector, models.clip, models.dense)]]
+        settings += [effort if models.dense else effort[:2]]
+        settings += [label.discovers and _pick(label, "gamma theta max_regions max_context")]
+
+        built: list[str] = []
+
+        def worker(folder: str) -> Callable[[], PhotoWorker]:
+            from bfdet_ray.labelling.regions import RegionWorker
+
+            return partial(RegionWorker, config, self.known, models, self.features(self.index), folder, self.run.cache)
 
         def build(folder: str) -> Row:
-            from bfdet_ray.labelling.regions import find_regions
+            from bfdet_ray.labelling.reuse import gather_regions
 
             self.before_long_work()
-            cache = self.features(self.index)
-            return find_regions(self.run, self.index, self.known, models, cache, folder)
+            built.append(folder)
+            catalogues = f"{self.run.cache}/photos-{self.run.key('regions', [self.index.summary['images'], settings])}"
+            return gather_regions(self.run, self.index, catalogues, worker, folder, f"{folder}/{PASS_FOLDER}")
 
-        return self.run.stage("regions", inputs, build)
+        stage = self.reading("regions", [self.index, *settings], build, decodable)[0]
+        # Not before the marker, or a fault could cost the whole pass. A run that shares the stages may delete it too.
+        for folder in {stage.folder, *built}:
+            with suppress(FileNotFoundError):
+                storage.delete(f"{folder}/{PASS_FOLDER}")
+        return stage
 
     @cached_property
     def naming(self) -> Naming:

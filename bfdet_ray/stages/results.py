@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from bfdet_ray.checks import check_locations
 from bfdet_ray.data.contents import label_ids
 from bfdet_ray.data.names import without
+from bfdet_ray.data.photos import decodable
 from bfdet_ray.detectors import check_installed, load_detector
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_access
@@ -94,7 +95,7 @@ class ResultStages(LabellingStages):
             return predict_index(self.run, val, model, self.known, self.features(val), folder)
 
         inputs = [model.revision, self.known, self.config.precision, val, detector.detections, detector.merge]
-        return self.run.stage(name, inputs, build)
+        return self.reading(name, inputs, build, decodable)[0]
 
     def _score(self, name: str, predictions: Stage) -> Row:
         def build(_: str) -> Row:

@@ -105,7 +105,8 @@ def test_every_file_of_the_project_that_is_named_exists(page):
 @each_page
 def test_every_benchmark_has_the_options_that_it_is_given(page):
     for name, arguments in found(r"python (?:-m )?benchmarks[./](\w+)(.*)", code(page)):
-        source = (ROOT / f"benchmarks/{name}.py").read_text()
+        script = ROOT / f"benchmarks/{name}.py"
+        source = (script if script.exists() else ROOT / f"benchmarks/{name}/__main__.py").read_text()
         assert [flag for flag in re.findall(FLAG, arguments) if flag not in source] == [], name
 
 

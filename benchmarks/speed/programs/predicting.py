@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.speed.programs.ports import free_port
 from benchmarks.speed.spans import timed
 
-MIN_SCORE = 0.2
+MIN_SCORE = 0.1  # The pipeline's default.
 
 
 def publish(folder: str, names: list[str]) -> None:

@@ -17,7 +17,7 @@ def lines(bench):
         for precision, enough in LOOPED.items()
     }
     quality, lead = runs[1].quality(loops["mixed"][1])
-    note = f"both sides have the same proposer, the 65 names and the known boxes. In bfloat16: {quality}"
+    note = f"both sides get the same proposer, novel names and known boxes. With the loop in bfloat16: {quality}"
     if lead and lead.low <= 0 <= lead.high:
         note += " That is within the noise."
     for precision, shown, said in (("float32", "float32", ""), ("mixed", "bfloat16", note)):

@@ -2,9 +2,9 @@
 
     python benchmarks/training.py CONFIG.yaml [key=value ...]
 
-Each seed samples its own LLM answers and its own data order. Give `detector.weights` for the seeds to share one base
-detector. Finished stages are kept, so it resumes. It prints each run, then the seeds' means and their paired
-differences with 95% bootstrap intervals over the validation photos.
+The seeds share the config's base detector, and each samples its own LLM answers and its own data order. Finished stages
+are kept, so it resumes. It prints each run, then the seeds' means and their paired differences with 95% bootstrap
+intervals over the validation photos.
 """
 
 import sys
@@ -25,11 +25,14 @@ GROUPS = ("novel", "known")
 def scores(outer: Run, arguments: list[str], name: str, *settings: str) -> dict:
     """AP50 draws [2, 1 + resamples], for each way that the detector can be scored."""
     found, folder = {}, outer.config.output
+    shared = outer.config.stages or f"{folder}/stages"
     ways = {"head alone": ["detector.merge=false"], "merged": []}
     for way, extra in (ways if outer.config.detector.kind == "frozen_clip" else {"": []}).items():
-        own = [f"output={folder}/{name}", f"stages={folder}/stages", *settings, *extra]
+        own = [f"output={folder}/{name}", f"stages={shared}", *settings, *extra]
         with Run(load_config(arguments[0], [*arguments[1:], *own]), within=outer) as run:
-            draws = Stages(run).resampled_scores()
+            stages = Stages(run)
+            stages.weights = Stages(outer).weights
+            draws = stages.resampled_scores()
         found[way] = np.array([draws[group] for group in GROUPS])
         console.say(f"{name} {way} {found[way][:, 0].round(1)}")
     return found

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -87,6 +88,27 @@ def test_a_saved_model_detects_the_same_and_a_batch_changes_nothing(small, photo
         )
 
     torch.testing.assert_close(detect(again, images)[0][:3], detect(small, images[:1])[0][:3], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("base", [False, True])
+def test_the_base_head_is_kept_through_training_and_saving_and_has_half_the_say(small, base, tmp_path):
+    pixels, box = torch.randint(256, (1, 3, 64, 64)).byte(), tidy(torch.rand(1, 4))
+    target, start = replace(EMPTY, boxes=box, classes=torch.tensor([0])), copy.deepcopy(small.region_head)
+    learner = Learner(small, Course(["person"], base=base), TrainConfig(rate=0.01), 3)
+    for step in range(3):
+        learner.step(step, [Batch([Sample("", Input(pixels=pixels[0]), target)], Group([target]))])
+    learner.finish()
+    small.save(str(tmp_path))
+    again = load_detector("frozen_clip", str(tmp_path), "float32")
+    again.merges = False
+
+    def scores():
+        return again.scored_boxes(pixels, again.vocabulary(["person", "cat"]))[1]
+
+    both, again.base_head = scores(), None
+    trained, again.region_head = scores(), start
+    assert not torch.allclose(trained, scores())
+    torch.testing.assert_close(both, trained if base else (trained * scores()).sqrt())
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
@@ -21,7 +23,7 @@ from bfdet_ray.detectors.frozen_clip.geometry import distinct, paired_iou, take,
 from bfdet_ray.detectors.frozen_clip.likeness import looks_of
 from bfdet_ray.detectors.frozen_clip.proposer import Cells, PyramidProposer
 from bfdet_ray.detectors.frozen_clip.refiner import Refiner, jittered
-from bfdet_ray.detectors.frozen_clip.region_head import RegionHead
+from bfdet_ray.detectors.frozen_clip.region_head import RegionHead, describe
 from bfdet_ray.detectors.lessons import Course, Group, Size, Targets, Totals
 from bfdet_ray.detectors.origin import Origin
 from bfdet_ray.detectors.protocol import (
@@ -42,7 +44,7 @@ from bfdet_ray.runtime.devices import autocast
 from bfdet_ray.vlm.clip import FILES as CLIP_FILES
 from bfdet_ray.vlm.dense import DenseClip, Maps
 
-HEADS_FILE = "heads.safetensors"
+HEADS_FILE, BASE_HEAD_FILE = "heads.safetensors", "base_head.safetensors"
 # Of the best cells' boxes, this many distinct ones are refined, and then this many are named.
 CELLS, REFINED, NAMED = 400, 96, 64
 REFINEMENTS = 2
@@ -58,14 +60,14 @@ class Found(NamedTuple):
 
     boxes: Tensor
     objectness: Tensor
-    frozen: Tensor
-    vectors: Tensor
-    bias: Tensor
+    quality: Tensor
 
 
 class FrozenClipDetector(Detector):
     cacheable, gpu_batch = True, 32
     dense: DenseClip
+    # The region head as base training left it. It has seen no pseudo-label, and has half the say in a score.
+    base_head: RegionHead | None
 
     def __init__(self, blueprint: blueprints.Blueprint, clip_folder: str, precision: str = "mixed") -> None:
         super().__init__()
@@ -76,6 +78,7 @@ class FrozenClipDetector(Detector):
         self.proposer = PyramidProposer(self.dense.widths, blueprint.channels, self.side)
         self.refiner = Refiner(blueprint.channels)
         self.region_head = RegionHead(self.dense.widths, blueprint.clip_config["model_cfg"]["embed_dim"])
+        self.base_head = None
         self.to(self.dense.device, memory_format=torch.channels_last).requires_grad_(False).eval()  # type: ignore[call-overload, unused-ignore]
 
     @property
@@ -92,10 +95,11 @@ class FrozenClipDetector(Detector):
         return self.dense.features(torch.stack(list(pixels)))
 
     def propose(self, features: Tensor, sizes: Sequence[Size], most: int | None = None) -> list[Proposals]:
-        found = self._find(features, most or NAMED)
+        found = self._find(maps := self.dense.maps(features), most or NAMED)
+        _, [named] = self._embed([self.region_head], maps, found.boxes, found.quality)
         return [
             Proposals(boxes * boxes.new_tensor(size * 2), vectors, torch.full_like(bias, CLIP_SCALE), bias, objectness)
-            for size, (boxes, objectness, _, vectors, bias) in zip(sizes, zip(*found, strict=True), strict=True)
+            for size, boxes, objectness, vectors, bias in zip(sizes, found.boxes, found.objectness, *named, strict=True)
         ]
 
     def scored_boxes(self, pixels: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
@@ -117,6 +121,8 @@ class FrozenClipDetector(Detector):
 
     def begin(self, course: Course) -> tuple[list[tuple[list[nn.Parameter], float]], list[nn.Parameter]]:
         self.course = course
+        if not course.base and self.base_head is None:
+            self.base_head = copy.deepcopy(self.region_head).requires_grad_(False)
         return [(list(self.heads.parameters()), 1.0)], []
 
     def losses(self, features: Tensor, group: Group, names: Tensor, totals: Totals) -> Losses:
@@ -131,7 +137,7 @@ class FrozenClipDetector(Detector):
         # The pseudo-boxes come last, as surely well placed as a likely object.
         pseudo, count = pad_sequence([each.pseudo_boxes for each in targets], batch_first=True), boxes.shape[1]
         sure = F.pad(quality, (0, pseudo.shape[1]), value=DOUBT[1])
-        _, vectors, bias = self._embed(maps, torch.cat([boxes, pseudo], dim=1), sure)
+        _, [(vectors, bias)] = self._embed([self.region_head], maps, torch.cat([boxes, pseudo], dim=1), sure)
         classes = CLIP_SCALE * vectors[:, :count] @ names.T + bias[:, :count, None]
         sums: Counter = Counter()
         regions = []
@@ -147,15 +153,19 @@ class FrozenClipDetector(Detector):
     def save_weights(self, folder: str) -> None:
         for name in CLIP_FILES:
             shutil.copyfile(f"{self.clip_folder}/{name}", f"{folder}/{name}")
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.heads.state_dict().items()}
-        safetensors.torch.save_file(tensors, f"{folder}/{HEADS_FILE}")
+        for file, module in ((HEADS_FILE, self.heads), (BASE_HEAD_FILE, self.base_head)):
+            if module is not None:
+                tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+                safetensors.torch.save_file(tensors, f"{folder}/{file}")
         storage.write_json(f"{folder}/{blueprints.FILE}", asdict(self.blueprint))
 
     def load_heads(self, folder: str) -> None:
         load_exactly(self.heads, read_safetensors(f"{folder}/{HEADS_FILE}"), folder)
+        if Path(folder, BASE_HEAD_FILE).exists():
+            self.base_head = copy.deepcopy(self.region_head)
+            load_exactly(self.base_head, read_safetensors(f"{folder}/{BASE_HEAD_FILE}"), folder)
 
-    def _find(self, features: Tensor, most: int) -> Found:
-        maps = self.dense.maps(features)
+    def _find(self, maps: Maps, most: int) -> Found:
         with autocast(self.device, self.precision):
             cells = self.proposer(looks := looks_of(maps))
             boxes, chances = _best_boxes(cells, max(most, REFINED))
@@ -164,21 +174,26 @@ class FrozenClipDetector(Detector):
             quality = self.refiner(looks, cells.detail, boxes)[0].sigmoid()
         objectness = (chances * quality).sqrt()
         kept = distinct(boxes, objectness, DISTINCT_IOU, most)
-        boxes, objectness, quality = (take(each, kept) for each in (boxes, objectness, quality))
-        return Found(boxes, objectness, *self._embed(maps, boxes, quality))
+        return Found(*(take(each, kept) for each in (boxes, objectness, quality)))
 
-    def _embed(self, maps: Maps, boxes: Tensor, quality: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _embed(
+        self, heads: Sequence[RegionHead], maps: Maps, boxes: Tensor, quality: Tensor
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """Frozen CLIP's vectors, then each head's vectors and bias."""
         frozen = self.dense.embed_boxes(maps, boxes)
         with autocast(self.device, self.precision):
-            vectors, bias = self.region_head(maps, boxes, frozen, quality)
-        return frozen, vectors, bias
+            inputs = describe(maps, boxes, quality)
+            return frozen, [head(inputs, frozen) for head in heads]
 
     def _score(self, features: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
-        found, names = self._find(features, NAMED), vocabulary.vectors.T
-        chances = known_probabilities(CLIP_SCALE * found.vectors @ names + found.bias[..., None], 0.0)
+        found, names = self._find(maps := self.dense.maps(features), NAMED), vocabulary.vectors.T
+        heads = [head for head in (self.region_head, self.base_head) if head is not None]
+        frozen, named = self._embed(heads, maps, found.boxes, found.quality)
+        each = [known_probabilities(CLIP_SCALE * vectors @ names + bias[..., None], 0.0) for vectors, bias in named]
+        chances = each[0] if self.base_head is None else each[0].sqrt() * each[1].sqrt()
         if self.merges:
             shares = torch.where(vocabulary.known, *FROZEN_SHARES)
-            chances = chances ** (1 - shares) * (CLIP_SCALE * found.frozen @ names).softmax(-1) ** shares
+            chances = chances ** (1 - shares) * (CLIP_SCALE * frozen @ names).softmax(-1) ** shares
         return found.boxes, chances.sqrt() * found.objectness[..., None]
 
     def _sample(self, proposed: Tensor, target: Targets) -> Tensor:

@@ -19,6 +19,12 @@ BACKGROUND_COSINE = 0.2
 HIDDEN, DROPOUT = 256, 0.3
 
 
+def describe(maps: Maps, boxes: Tensor, quality: Tensor) -> Tensor:
+    """What a head reads of each box [B, R, ...]: its mean on the two deeper maps, and its predicted IoU."""
+    means = [F.layer_norm(box_means(each, boxes).float(), each.shape[-1:]) for each in maps[1:]]
+    return torch.cat([*means, 4 * quality[..., None]], dim=-1)
+
+
 class RegionHead(nn.Module):
     def __init__(self, widths: Sequence[int], text_width: int) -> None:
         super().__init__()
@@ -27,9 +33,8 @@ class RegionHead(nn.Module):
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
 
-    def forward(self, maps: Maps, boxes: Tensor, frozen: Tensor, quality: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, described: Tensor, frozen: Tensor) -> tuple[Tensor, Tensor]:
         """Unit vectors [B, R, D], and what is added [B, R] to each name's logit so that the background's is 0."""
-        inputs = [F.layer_norm(box_means(each, boxes).float(), each.shape[-1:]) for each in maps[1:]]
-        outputs = self.layers(torch.cat([*inputs, 4 * quality[..., None]], dim=-1)).float()
+        outputs = self.layers(described).float()
         vectors = F.normalize(frozen + outputs[..., 1:] * REACH / frozen.shape[-1] ** 0.5, dim=-1)
         return vectors, outputs[..., 0] - CLIP_SCALE * BACKGROUND_COSINE

@@ -23,7 +23,7 @@ from bfdet_ray.runtime.storage import Row
 
 MARKER, RUN_FILE = "_DONE.json", "run.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
-REVISION = 3
+REVISION = 4
 OWNED = (
     "config.yaml",
     "labels",

@@ -37,5 +37,6 @@ def one_line(error: BaseException) -> str:
 
 def last_line(error: BaseException) -> str:
     """The cause at the end of a remote traceback. Ray Data follows it with advice of its own."""
-    lines = re.findall(r"(?m)^[\w.]*Error: .*", str(error)) or str(error).strip().splitlines() or [type(error).__name__]
+    text = str(error)
+    lines = re.findall(r"(?m)^[\w.]*Error(?:: .*)?$", text) or text.strip().splitlines() or [type(error).__name__]
     return lines[-1].strip().removeprefix(f"{__name__}.BFDetError: ")

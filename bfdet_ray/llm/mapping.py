@@ -106,6 +106,8 @@ class _Answerer:
             asked = self.prompt.format_map(row) if isinstance(self.prompt, str) else self.prompt(row)
         except KeyError as error:
             raise BFDetError(f"the prompt needs a column {error}, and there are only: {', '.join(row)}") from None
+        except Exception as error:  # The user's own function may raise anything, and Ray Data would bury its name.
+            raise BFDetError(f"the prompt raised {error!r}") from None
         return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
 
 

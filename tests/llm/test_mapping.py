@@ -1,12 +1,15 @@
 """`ask_llm` against an endpoint that does not keep to the schema."""
 
 import os
+from unittest.mock import Mock
 
+import pyarrow as pa
 import pytest
 import ray.data
 
 from bfdet_ray import BFDetError, LlmConfig, ask_llm
 from bfdet_ray.llm.listening import KEY_VARIABLE
+from bfdet_ray.llm.mapping import _Answerer
 from tests.fake_llm import completion, fake_llm
 
 KEY = "not-a-real-key"
@@ -28,3 +31,9 @@ def test_each_prompt_is_asked_once_and_a_failure_names_its_cause(cluster, tmp_pa
         assert len(server.requests) == 3 and f"Bearer {KEY}" in server.heads[0]
         with pytest.raises(BFDetError, match=r"failed: the prompt needs a column 'body', and there are only: text$"):
             ask_llm(rows, "{body}", {"type": "integer"}, llm=llm, cache=tmp_path)
+
+
+def test_a_prompt_that_raises_is_named():
+    answerer = _Answerer(Mock(), lambda row: next(iter(row["words"])), {}, "answer", {})
+    with pytest.raises(BFDetError, match=r"the prompt raised StopIteration\(\)"):
+        answerer(pa.table({"words": [[]]}))

@@ -134,10 +134,11 @@ def _on_cpus(
 
 
 def _numbers(shards: list[int]) -> ray.data.Dataset:
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = False
-    context.execution_options.label_selector = NOT_LLM
-    return ray.data.from_items([{"id": shard} for shard in shards], override_num_blocks=len(shards))
+    numbers = ray.data.from_items([{"id": shard} for shard in shards], override_num_blocks=len(shards))
+    # The dataset's own copy, so that the caller's other datasets keep their settings.
+    numbers.context.enable_progress_bars = False
+    numbers.context.execution_options.label_selector = NOT_LLM
+    return numbers
 
 
 def _results(

@@ -2,10 +2,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import ray.data
 
 from bfdet_ray import BFDetError, load_config
+from bfdet_ray.runtime.capacity import NOT_LLM
 from bfdet_ray.runtime.run import Run, Stage
-from bfdet_ray.runtime.shards import map_shards
+from bfdet_ray.runtime.shards import _numbers, map_shards
 
 
 def test_a_stage_resumes_at_the_shard(cluster, tmp_path):
@@ -24,3 +26,8 @@ def test_a_stage_resumes_at_the_shard(cluster, tmp_path):
         results = list(map_shards(run, "work", index, partial(work, None), folder))
     assert sorted(results) == [[shard, "done"] for shard in range(5)]
     assert finished and all((tmp_path / "calls").read_text().count(shard) == 1 for shard in finished)
+
+
+def test_only_the_stages_own_datasets_avoid_the_llms_nodes(cluster):
+    assert _numbers([0]).context.execution_options.label_selector == NOT_LLM
+    assert not ray.data.DataContext.get_current().execution_options.label_selector

@@ -18,7 +18,6 @@ from bfdet_ray.data.source import Source
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.storage import Row
 
-MOST_NAMED = 20
 BOXES = pa.list_(pa.list_(pa.float32()))
 PHOTO_COLUMNS = {
     "image_id": pa.int64(),
@@ -74,10 +73,7 @@ def write_shards(records: Iterator[Row], schema: pa.Schema, folder: str) -> list
 def report_skipped(skipped: list[str], total: int, max_unreadable: float, earlier: int = 0) -> None:
     """Name each unreadable image, and stop if there are too many with the `earlier` ones."""
     too_many_skipped(skipped, total, max_unreadable, earlier)
-    for line in skipped[:MOST_NAMED]:
-        console.say(f"skipped {line}")
-    if len(skipped) > MOST_NAMED:
-        console.say(f"skipped {len(skipped) - MOST_NAMED} more images, which the output lists")
+    console.say_first("skipped", skipped, "more images, which the output lists")
 
 
 def _records(contents: Contents) -> Iterator[Row]:

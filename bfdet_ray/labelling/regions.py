@@ -34,17 +34,11 @@ class RegionWorker:
     """It writes its tables to `folder`. `run_cache` is where names' vectors are kept."""
 
     def __init__(
-        self,
-        config: Config,
-        known: list[str],
-        models: Models,
-        cache: FeatureCache | None,
-        folder: str,
-        run_cache: str | None = None,
+        self, config: Config, known: list[str], models: Models, cache: FeatureCache | None, folder: str, run_cache: str
     ) -> None:
         self.label, self.known, self.folder = config.label, known, folder
         self.detector = load_detector(config.detector.kind, models.detector.folder, config.precision)
-        self.known_vectors = kept_vectors(config, models.detector, known, run_cache or folder, self.detector)
+        self.known_vectors = kept_vectors(config, models.detector, known, run_cache, self.detector)
         self.look = Looker(config, self.detector, models.dense, cache)
         if models.clip:
             from bfdet_ray.vlm.clip import Clip  # Guided labelling needs no CLIP, nor its import.

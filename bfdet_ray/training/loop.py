@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import ray.train
 import torch
 
-from bfdet_ray.data.index import MOST_NAMED
 from bfdet_ray.runtime import console, storage
 from bfdet_ray.runtime.capacity import NOT_LLM
 from bfdet_ray.runtime.devices import from_all_workers
@@ -62,8 +61,7 @@ def train_detector(run: Run, job: Job, places: Places) -> Row:
         places.attempts.raise_if_fatal()
     checkpoints.tidy()
     summary = storage.read_json(places.summary)
-    for line in summary["skipped"][:MOST_NAMED]:
-        console.say(f"skipped {line}")
+    console.say_first("skipped", summary["skipped"], "more images in training")
     return summary
 
 

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from PIL import ExifTags, Image
 
-from bfdet_ray.data.index import MOST_NAMED, SHARD_SIZE, Selection, Source, build_index, report_skipped
+from bfdet_ray.data.index import SHARD_SIZE, Selection, Source, build_index, report_skipped
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.console import MOST_LISTED
 
 CATEGORIES = [{"id": 1, "name": "Person"}, {"id": 2, "name": "bench"}, {"id": 9, "name": "Hot_Dog"}]
 LVIS_CATEGORIES = [{**category, "frequency": frequency} for category, frequency in zip(CATEGORIES, "fcr", strict=True)]
@@ -224,8 +225,8 @@ def test_too_many_unreadable_images_stop_the_run(count, total, share, earlier):
 def test_one_unreadable_image_is_always_allowed_and_a_long_list_is_cut(capsys):
     report_skipped(["bad"], 2, 0)
     assert capsys.readouterr().err == "skipped bad\n"
-    report_skipped(["bad"] * (MOST_NAMED + 5), 1000, 0.1)
-    assert capsys.readouterr().err.splitlines()[MOST_NAMED:] == ["skipped 5 more images, which the output lists"]
+    report_skipped(["bad"] * (MOST_LISTED + 5), 1000, 0.1)
+    assert capsys.readouterr().err.splitlines()[MOST_LISTED:] == ["skipped 5 more images, which the output lists"]
 
 
 def test_wrong_inputs_are_named(photos):

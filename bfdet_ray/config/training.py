@@ -80,4 +80,4 @@ class TrainConfig(Schedule):
     weak_ratio: Count = 4
     """Captioned or labelled images in a step, for each image with boxes."""
     cache_gb: NonNegative = 20.0
-    """Space in the run folder for OWL's features of one image set; 0 turns the cache off."""
+    """Space in the run folder for a frozen backbone's features of one image set; 0 turns the cache off."""

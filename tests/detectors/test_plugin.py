@@ -14,6 +14,7 @@ import bfdet_ray
 from bfdet_ray import BFDetError, load_config
 from bfdet_ray.detectors import import_kind
 from bfdet_ray.detectors.origin import find_origin
+from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.model_folder import TRUST_VARIABLE, publish_model
 from bfdet_ray.training.job import publish_detector
 
@@ -57,7 +58,8 @@ def jobs(monkeypatch):
         learner.finish()
         publish_detector(learner.detector, job.config, job.course, job.steps, places.model)
         done.append(job)
-        return {"steps": job.steps, "losses": losses}
+        storage.write_json(places.summary, summary := {"steps": job.steps, "losses": losses})
+        return summary
 
     monkeypatch.setattr("bfdet_ray.training.loop.train_detector", train_here)
     return done

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import json
 import os
+import signal
 import socket
 import threading
 import time
@@ -73,9 +74,10 @@ class _S3Lease:
             raise BFDetError(f"cannot lock {self.folder}: {one_line(error)}") from None
         self.store = s3.client()  # Taking the lock waits an outage out. A renewal must not, or it would come late.
         renewer = threading.Thread(target=self._renew, daemon=True)
-        renewer.start()
         try:
-            yield
+            with _interrupting_signal() as self.interrupt:
+                renewer.start()
+                yield
         except KeyboardInterrupt:
             if self.lost:
                 raise BFDetError(f"another run has taken {self.folder} over, while this one was cut off") from None
@@ -115,7 +117,7 @@ class _S3Lease:
                 tag, holder = self._read()
                 if tag and holder.get("token") != self.owner["token"]:
                     self.lost = True
-                    _thread.interrupt_main()
+                    _thread.interrupt_main(self.interrupt)
                     return
                 self._write(tag)
 
@@ -133,6 +135,19 @@ class _S3Lease:
         except self.store.exceptions.ClientError as error:
             if error.response["Error"]["Code"] not in CONFLICTS:
                 raise
+
+
+@contextmanager
+def _interrupting_signal() -> Iterator[signal.Signals]:
+    """One that raises KeyboardInterrupt. SIGINT does not in a script's background job, which ignores it."""
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN or threading.current_thread() is not threading.main_thread():
+        yield signal.SIGINT
+        return
+    before = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    try:
+        yield signal.SIGUSR2
+    finally:
+        signal.signal(signal.SIGUSR2, before)
 
 
 def _ignoring_outage() -> AbstractContextManager[None]:

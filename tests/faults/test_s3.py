@@ -1,6 +1,7 @@
 """Storage, access checks and leases on a real S3-compatible store."""
 
 import json
+import signal
 import threading
 import time
 
@@ -127,7 +128,10 @@ def test_a_second_run_on_one_output_is_refused(store, hurried, photos, tmp_path,
     assert check(config).photos == 3
 
 
-def test_the_lease_of_a_silent_run_is_taken_over_and_that_run_stops(store, hurried):
+@pytest.mark.parametrize("on_interrupt", [signal.default_int_handler, signal.SIG_IGN], ids=["terminal", "background"])
+def test_the_lease_of_a_silent_run_is_taken_over_and_that_run_stops(store, hurried, request, on_interrupt):
+    before = signal.signal(signal.SIGINT, on_interrupt)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     thief = json.dumps({"token": "other", "machine": "elsewhere", "process": 1}).encode()
     with pytest.raises(BFDetError, match="another run has taken"), lease.held(f"{ROOT}/stolen"):
         storage.write_bytes(f"{ROOT}/stolen/.lock", thief)

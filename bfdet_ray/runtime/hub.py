@@ -12,6 +12,7 @@ from bfdet_ray.runtime import storage
 
 # Safetensors only: a pickle can run code when it is opened.
 FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
+LONGEST_WAIT_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,11 @@ def pin(source: str) -> ModelFiles:
 
 
 def _snapshot(name: str, revision: str | None) -> str:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    # A huge timeout is how people say "never", but its HTTP client overflows on one of over 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_WAIT_SECONDS)
     for offline in (True, False):
         try:
             folder = str(snapshot_download(name, revision=revision, allow_patterns=FILES, local_files_only=offline))

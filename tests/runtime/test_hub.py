@@ -78,3 +78,10 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         pin(str(tmp_path))
     with pytest.raises(BFDetError, match="gone does not exist"):
         pin(f"{tmp_path}/gone")
+
+
+@pytest.mark.parametrize("name", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_timeout_of_years_is_cut_to_one_that_the_system_can_wait_for(hub, monkeypatch, name):
+    monkeypatch.setattr(huggingface_hub.constants, name, 1_500_000_000)
+    pin("maker/model")
+    assert 3600 < getattr(huggingface_hub.constants, name) < 2**31 / 1000

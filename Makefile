@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray has no build for a later Python.
+PYTHON ?= python$(shell cat .python-version)
 CONDA ?= $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program))))
 SHARED_DATA := ../shared/data/coco-mini
 # Only conda-forge has detectron2 and SeaweedFS. Without them the tests run in a plain environment, and say what they left out.

@@ -7,6 +7,7 @@ import skimage.data
 import torch
 from PIL import Image
 
+from benchmarks.gpu.made import write_owl
 from bfdet_ray.config import TrainConfig, load_config
 from bfdet_ray.data.augment import View
 from bfdet_ray.detectors import load_detector
@@ -154,6 +155,6 @@ def test_the_rate_follows_the_batch(tiny, optimiser, rate):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_whole_model_trains_on_a_gpu(tmp_path):
-    one = learner(pin(REAL_OWL).folder, scope="all")
-    losses = train(one, range(3))
+    one = learner(write_owl(tmp_path, small=False), scope="all", rate=1e-5)
+    losses = train(one, range(6))
     assert one.detector.device.type == "cuda" and losses[-1]["total"] < losses[0]["total"]

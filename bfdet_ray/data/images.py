@@ -133,7 +133,7 @@ def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # convert() would clip everything over 255 to white. Sensors rarely fill 16 bits, so the brightest is white.
         values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
-        image = Image.fromarray((values * (255 / max(values.max(), 1e-6))).round().astype(np.uint8))
+        image = Image.fromarray((values * (255 / values.max(initial=1e-6))).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -21,8 +21,8 @@ def loss_curves(history: list[Row]) -> list[Row]:
         window = np.ones(max(1, round(SMOOTHING * len(losses))))
         smooth = np.convolve(losses, window, "same") / np.convolve(np.ones(len(losses)), window, "same")
         # One spike would flatten the rest.
-        low, high = min(0, losses.min()), max(np.quantile(losses, 0.98), smooth.max())
-        x = 100 * (steps - steps[0]) / max(1, steps[-1] - steps[0])
+        low, high = float(losses.min(initial=0)), float(smooth.max(initial=np.quantile(losses, 0.98)))
+        x = 100 * (steps - steps[0]) / max(1, int(steps[-1] - steps[0]))
         raw, mean = (_path(x, 100 - 100 * (each - low) / (high - low or 1)) for each in (losses, smooth))
         ends = {"first": smooth[0], "last": smooth[-1], "low": low, "high": high}
         curves.append({"name": name, "raw": raw, "mean": mean, "steps": [int(steps[0]), int(steps[-1])], **ends})

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -91,15 +91,10 @@ def build_api(
         if key_digest and not secrets.compare_digest(digest(given.credentials if given else ""), key_digest):
             raise HTTPException(401, "the key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
-    api = FastAPI(
-        title="bfdet detector",
-        version=version("bfdet-ray"),
-        redoc_url=None,
-        dependencies=[Depends(check_key)] if key_digest else [],
-        exception_handlers={RequestValidationError: _bad_option},
-    )
+    # Not the application's dependency, which would guard its description too.
+    guarded = APIRouter(dependencies=[Depends(check_key)] if key_digest else [])
 
-    @api.post("/detect", responses=REFUSALS, openapi_extra={"requestBody": IMAGE_BODY})
+    @guarded.post("/detect", responses=REFUSALS, openapi_extra={"requestBody": IMAGE_BODY})
     async def detect_objects(request: Request, options: Annotated[Options, Query()]) -> Answer:
         """The body is one image file's own bytes. The service never fetches a URL or opens a path."""
         question = _question(options, trained)
@@ -107,12 +102,19 @@ def build_api(
             await asyncio.to_thread(_check_header, body)
             return await detect(body, question)
 
-    @api.get("/model")
+    @guarded.get("/model")
     async def describe_model() -> Description:
         limits = {"body_bytes": MAX_BODY_BYTES, "pixels": MAX_PIXELS, "jpeg_pixels": MAX_JPEG_PIXELS}
         limits |= {"classes": MAX_NAMES, "requests": max_requests}
         return Description(kind=card["kind"], classes=trained, limits=limits)
 
+    api = FastAPI(
+        title="bfdet detector",
+        version=version("bfdet-ray"),
+        redoc_url=None,
+        exception_handlers={RequestValidationError: _bad_option},
+    )
+    api.include_router(guarded)
     return api
 
 

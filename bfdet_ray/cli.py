@@ -8,13 +8,12 @@ from pathlib import Path
 
 from bfdet_ray.cli_options import CONFIGURED, parser
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime import collector, console
+from bfdet_ray.runtime import console
 
 
 def main(arguments: Sequence[str] | None = None, default_config: Path | None = None) -> int:
     """`default_config` is for a job: the settings file to use when the arguments name none."""
     options = parser().parse_args(arguments)
-    collector.skip_at_exit()
     # `kill` and job schedulers end a run as Ctrl-C does, so that its cluster is stopped.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -84,15 +84,22 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
     from ray._private import ray_constants, utils
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # Read on import, which the caller may have done already.
-    earlier = set(psutil.Process().children(recursive=True))
     with _home_that_stops_cloud_probes() as home, _new_token():
+        earlier, node = set(psutil.Process().children()), set()
         try:
-            with _environment({"HOME": home}):
-                ray.init(address="local", num_cpus=max(int(utils.get_num_cpus()), min_cpus), include_dashboard=False)
+            try:
+                with _environment({"HOME": home}):
+                    cpus = max(int(utils.get_num_cpus()), min_cpus)
+                    ray.init(address="local", num_cpus=cpus, include_dashboard=False)
+            finally:  # What this process starts later is not Ray's, such as multiprocessing's resource tracker.
+                node = set(psutil.Process().children()) - earlier
             yield
         finally:
             # Listed first: once their parents end, workers are no longer this process's descendants.
-            started = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
+            started = list(node)
+            for process in node:
+                with suppress(psutil.NoSuchProcess):
+                    started += process.children(recursive=True)
             ray.shutdown()
             for process in started:
                 with suppress(psutil.NoSuchProcess):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +17,3 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def skip_at_exit() -> None:
-    """For a command. Python would go through them all again as it ends."""
-    atexit.register(gc.freeze)

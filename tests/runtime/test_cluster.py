@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 TWICE = """
-import signal, psutil
+import signal, subprocess, psutil
 from bfdet_ray.config import ClusterConfig
 from bfdet_ray.runtime.cluster import connect
 
@@ -12,6 +12,9 @@ for _ in range(2):
         import ray
         print("answer", ray.get(ray.remote(lambda: 42).remote()), ray.util.get_node_ip_address())
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        own = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    assert own.poll() is None, "it killed a process that was not Ray's"
+    own.communicate()
     assert not psutil.Process().children(recursive=True)
 """
 

@@ -102,6 +102,11 @@ def main() -> None:
     novel = options.novel.split(",") if options.novel else classes["novel"]
     known = [name for name in classes["known"] + classes["novel"] if name not in novel]
     truth = options.shared / "data/coco-mini" / {"train": "train_full.json", "val": "val.json"}[options.split]
+    asked = json.dumps({key: vars(options)[key] for key in ("novel", "scored", "timed", "set")})
+    options.output.mkdir(parents=True, exist_ok=True)
+    if (kept := options.output / "options.json").exists() and kept.read_text() != asked:
+        parser.error(f"{options.output} holds rows that were made with other options: {kept.read_text()}")
+    kept.write_text(asked)
     first = None
     for row in options.rows:
         (folder := options.output.resolve() / f"{options.split}-{row}").mkdir(parents=True, exist_ok=True)

@@ -41,6 +41,8 @@ def scores(outer: Run, arguments: list[str], name: str, *settings: str) -> dict:
 def main(arguments: list[str]) -> None:
     runs = defaultdict(list)
     with Run(load_config(arguments[0], arguments[1:])) as outer:
+        if not outer.config.data.val_annotations:
+            sys.exit("set data.val_annotations, or each seed would hold out other photos")
         for seed in SEEDS:
             for row, weight in (("bfdet", 1), ("control", 0)):
                 runs[row].append(

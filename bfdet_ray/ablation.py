@@ -31,10 +31,9 @@ SWEEPS = {"alpha": (0.2, 0.9), "beta": (0.8,)}
 
 def ablate(config: Config) -> str:
     """Write `ablations/results.json` and `ablations/figures.svg`, and return where the figures are."""
-    if not config.label.discovers or config.train.labels or not config.train.bfdet_weight:
-        raise BFDetError(
-            "the ablations are of discover mode: unset label.vocabulary, train.labels and train.bfdet_weight"
-        )
+    if config.provenance["mode"] != "discover" or not config.label.discovers or not config.train.bfdet_weight:
+        given = "label.vocabulary, label.review, train.labels and train.bfdet_weight"
+        raise BFDetError(f"the ablations are of discover mode: unset {given}")
     variants = VARIANTS | {f"{key} {value}": {key: value} for key, values in SWEEPS.items() for value in values}
     with Run(config) as run:
         (stages := Stages(run)).check()

@@ -62,7 +62,7 @@ def find_origin(config: Config, held_out: Sequence[str] = ()) -> Origin:
         raise BFDetError("detector.weights holds its own proposer, so leave detector.proposer unset")
     for key, files in (("weights", weights), ("proposer", proposer)):
         if files and not files.is_file:
-            _check_unseen(f"detector.{key}", files, held_out)
+            _check_unseen(f"detector.{key}", files, held_out, config.provenance["mode"])
     if proposer and not proposer.is_file:
         stored = read_blueprint(proposer.source)
         found = f"{stored.kind} on {stored.backbone}"
@@ -113,9 +113,12 @@ def _clip_config(clip: ModelFiles, config: Config) -> dict:
     return settings
 
 
-def _check_unseen(key: str, files: ModelFiles, held_out: Sequence[str]) -> None:
-    card = f"{files.source}/{CARD}"
-    known = storage.read_json(card)["known"] if storage.exists(card) else []
+def _check_unseen(key: str, files: ModelFiles, held_out: Sequence[str], mode: str) -> None:
+    """Names that it was given count too, unless this run's results will say that they were given in the same way."""
+    if not storage.exists(location := f"{files.source}/{CARD}"):
+        return
+    card = storage.read_json(location)
+    known = card["known"] + card["learned"] * (card["mode"] not in ("discover", mode))
     if seen := sorted(set(known) - set(without(known, held_out))):
         raise BFDetError(f"{key} was trained on boxes of {', '.join(seen[:5])}, which this run holds out as novel")
 

@@ -100,11 +100,13 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
             for process in node:
                 with suppress(psutil.NoSuchProcess):
                     started += process.children(recursive=True)
-            ray.shutdown()
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(started, timeout=1)
+            try:
+                ray.shutdown()
+            finally:  # A second Ctrl-C must leave none behind.
+                for process in started:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+                psutil.wait_procs(started, timeout=1)
 
 
 @contextmanager

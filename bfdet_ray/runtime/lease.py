@@ -79,15 +79,16 @@ class _S3Lease:
                 renewer.start()
                 yield
         except KeyboardInterrupt:
-            if self.lost:
-                raise BFDetError(f"another run has taken {self.folder} over, while this one was cut off") from None
-            raise
+            if not self.lost:
+                raise
         finally:
             self.released.set()
             renewer.join()
             with _ignoring_outage():
                 if self._read()[1].get("token") == self.owner["token"]:
                     self.store.delete_object(**self.object)
+        if self.lost:  # Also if the interrupt went astray.
+            raise BFDetError(f"another run has taken {self.folder} over, while this one was cut off")
 
     def _acquire(self) -> None:
         seen, since, told = None, 0.0, False
@@ -115,7 +116,8 @@ class _S3Lease:
         while not self.released.wait(RENEW_SECONDS):
             with _ignoring_outage():
                 tag, holder = self._read()
-                if tag and holder.get("token") != self.owner["token"]:
+                # With no lock at all, the run that took over has ended already.
+                if holder.get("token") != self.owner["token"]:
                     self.lost = True
                     _thread.interrupt_main(self.interrupt)
                     return
@@ -139,8 +141,9 @@ class _S3Lease:
 
 @contextmanager
 def _interrupting_signal() -> Iterator[signal.Signals]:
-    """One that raises KeyboardInterrupt. SIGINT does not in a script's background job, which ignores it."""
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN or threading.current_thread() is not threading.main_thread():
+    """One that raises KeyboardInterrupt. SIGINT may not: a script's background job ignores it."""
+    interrupts = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if interrupts or threading.current_thread() is not threading.main_thread():
         yield signal.SIGINT
         return
     before = signal.signal(signal.SIGUSR2, signal.default_int_handler)

@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from bfdet_ray.detectors.frozen_clip.likeness import GAIN, along_axes
 from bfdet_ray.detectors.frozen_clip.proposer import PyramidProposer
 from bfdet_ray.detectors.lessons import Course, Group, Targets
 from bfdet_ray.detectors.origin import find_origin
+from bfdet_ray.runtime import storage
 from bfdet_ray.training.step import Batch, Learner, Sample
 
 NONE, NO_CLASSES = torch.zeros(0, 4), torch.zeros(0, dtype=torch.long)
@@ -163,3 +165,25 @@ def test_it_trains_and_detects_on_a_gpu(tiny_clips):
             detector.features([sample.input.pixels]), [(9, 9)], detector.vocabulary(["cat"])
         )
     assert found.boxes.max() <= 9
+
+
+@pytest.mark.parametrize(
+    ("learned_by", "settings", "refused"),
+    [
+        ("guided", [], True),
+        ("imported", [], True),
+        ("discover", [], False),
+        ("guided", ["label.vocabulary=cat"], False),
+    ],
+)
+def test_a_model_that_was_given_a_novel_name_cannot_start_a_discovery(
+    tiny_clips, tmp_path, learned_by, settings, refused
+):
+    shape = [f"detector.clip={tiny_clips['resnet']}", "detector.image_size=64"]
+    build(*shape).save_weights(str(tmp_path))
+    card = {"kind": "frozen_clip", "mode": learned_by, "known": ["person"], "learned": ["cat"]}
+    storage.write_json(f"{tmp_path}/bfdet.json", card)
+    given = ["data.images=x", "data.annotations=y", "detector.kind=frozen_clip", "detector.channels=32"]
+    config = load_config(None, [*given, *shape, f"detector.weights={tmp_path}", *settings])
+    with pytest.raises(BFDetError, match="boxes of cat") if refused else nullcontext():
+        assert find_origin(config, ["cat"]).weights

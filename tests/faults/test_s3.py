@@ -141,6 +141,13 @@ def test_the_lease_of_a_silent_run_is_taken_over_and_that_run_stops(store, hurri
         assert storage.read_json(f"{ROOT}/stolen/.lock")["token"] != "other"
 
 
+def test_a_run_stops_if_the_one_that_took_its_lease_has_ended_already(store, hurried):
+    with pytest.raises(BFDetError, match="another run has taken"), lease.held(f"{ROOT}/gone"):
+        storage.delete(f"{ROOT}/gone/.lock")
+        for _ in range(300):
+            time.sleep(0.1)
+
+
 @pytest.mark.parametrize("on_s3", [False, True])
 def test_runs_that_share_a_stage_take_turns(store, hurried, tmp_path, on_s3):
     inside, seen = [], []

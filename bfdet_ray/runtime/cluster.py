@@ -84,29 +84,31 @@ def _private_cluster(min_cpus: int) -> Iterator[None]:
     from ray._private import ray_constants, utils
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # Read on import, which the caller may have done already.
-    with _home_that_stops_cloud_probes() as home, _new_token():
-        earlier, node = set(psutil.Process().children()), set()
+    cpus = max(int(utils.get_num_cpus()), min_cpus)
+    with _home_that_stops_cloud_probes() as home, _new_token(), ExitStack() as ending:
+        earlier = set(psutil.Process().children())
         try:
-            try:
-                with _environment({"HOME": home}):
-                    cpus = max(int(utils.get_num_cpus()), min_cpus)
-                    ray.init(address="local", num_cpus=cpus, include_dashboard=False)
-            finally:  # What this process starts later is not Ray's, such as multiprocessing's resource tracker.
-                node = set(psutil.Process().children()) - earlier
-            yield
-        finally:
-            # Listed first: once their parents end, workers are no longer this process's descendants.
-            started = list(node)
-            for process in node:
-                with suppress(psutil.NoSuchProcess):
-                    started += process.children(recursive=True)
-            try:
-                ray.shutdown()
-            finally:  # A second Ctrl-C must leave none behind.
-                for process in started:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-                psutil.wait_procs(started, timeout=1)
+            with _environment({"HOME": home}):
+                ray.init(address="local", num_cpus=cpus, include_dashboard=False)
+        finally:  # What this process starts later is not Ray's, such as multiprocessing's resource tracker.
+            ending.callback(_shut_down, set(psutil.Process().children()) - earlier)
+        yield
+
+
+def _shut_down(node: set[psutil.Process]) -> None:
+    import ray
+
+    started = list(node)
+    for process in node:  # Listed first: a worker cannot be traced once its parent has ended.
+        with suppress(psutil.NoSuchProcess):
+            started += process.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:  # A second Ctrl-C must leave none behind.
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=1)
 
 
 @contextmanager

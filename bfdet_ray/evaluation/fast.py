@@ -34,8 +34,9 @@ class FastEvaluator:
                 found = [each for each, area in zip(found, areas, strict=True) if area]
             self.stream.update(batch.images, batch.truth, found)
 
-    def curves(self) -> Curves:
+    def curves(self, classes: list[int]) -> Curves:
         evaluation = self.stream.finalize()
+        evaluation.params.cat_ids = classes
         evaluation.accumulate()
         assert evaluation.eval is not None
         return evaluation.eval["precision"][..., -1], evaluation.eval["recall"]

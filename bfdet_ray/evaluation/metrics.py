@@ -25,8 +25,9 @@ def score_predictions(
     index: Stage, predictions: Stage, known: list[str], novel: list[str], evaluator: Evaluator = "fast"
 ) -> Row:
     """The metrics of docs/evaluation.md. With no `novel` names, every class that is not known is novel."""
-    curves, images = match_predictions(index, predictions, evaluator)
-    categories = sorted(index.summary["categories"], key=lambda each: each["id"])
+    curves, present, images = match_predictions(index, predictions, evaluator)
+    listed = sorted(index.summary["categories"], key=lambda each: each["id"])
+    categories = [listed[number - 1] for number in present]
     columns = _columns(categories, known, novel)
     frequencies = [each.get("frequency") for each in categories] if index.summary.get("lvis") else None
     names = {"bbox": "box", "segm": "mask"}
@@ -50,25 +51,32 @@ def resampled_scores(index: Stage, predictions: Stage, known: list[str], novel: 
     return {group: draws for group, draws in scores.items() if np.isfinite(draws[0])}
 
 
-def match_predictions(index: Stage, predictions: Stage, evaluator: Evaluator) -> tuple[dict[Kind, Curves], int]:
-    """The unrounded curves, with the classes in order of id, and the number of photos."""
+def match_predictions(
+    index: Stage, predictions: Stage, evaluator: Evaluator
+) -> tuple[dict[Kind, Curves], list[int], int]:
+    """The unrounded curves, the `numbers` of their classes, and the count of photos.
+
+    A class without an object has no score, and a small set has few of LVIS's, so those are left out.
+    """
     lvis, classes = bool(index.summary.get("lvis")), len(index.summary["categories"])
     check_evaluator(evaluator, lvis)
     make = FastEvaluator if evaluator == "fast" else ReferenceEvaluator
     boxes, masks = make(classes, "bbox", lvis), make(classes, "segm", lvis)
-    images, has_masks = 0, False
+    images, has_masks, seen = 0, False, set[int]()
     for batch in read_batches(index, predictions):
         images += len(batch.images)
+        seen.update(each["category_id"] for each in batch.truth)
         boxes.add(batch)
         if batch.masks is not None:
             has_masks = has_masks or any("segmentation" in each for each in batch.truth)
             masks.add(with_true_masks(batch, lvis))
     if not images or not classes:
         raise BFDetError(f"there is nothing to score: the validation set has {images} photos and {classes} classes")
-    curves: dict[Kind, Curves] = {"bbox": boxes.curves()}
+    present = sorted(seen) or [1]
+    curves: dict[Kind, Curves] = {"bbox": boxes.curves(present)}
     if has_masks:
-        curves["segm"] = masks.curves()
-    return curves, images
+        curves["segm"] = masks.curves(present)
+    return curves, present, images
 
 
 def _columns(categories: list[Row], known: list[str], novel: list[str]) -> dict[str, list[int]]:

@@ -32,12 +32,14 @@ class ReferenceEvaluator:
                 for image, *box, score, category in batch.found.tolist()
             ]
 
-    def curves(self) -> Curves:
+    def curves(self, classes: list[int]) -> Curves:
         try:
             with redirect_stdout(io.StringIO()):
-                return self._lvis() if self.lvis else self._coco()
+                precision, recall = self._lvis() if self.lvis else self._coco()
         except ImportError as error:
             raise BFDetError(f"the reference evaluator does not load: {one_line(error)}") from None
+        columns = np.array(classes) - 1
+        return precision[:, :, columns], recall[:, columns]
 
     def _coco(self) -> Curves:
         from pycocotools.coco import COCO

@@ -19,10 +19,12 @@ def assert_official(folder, dataset, results, lvis, evaluators):
     stages = store(folder, dataset, results, lvis)
     expected = {kind: official(folder, dataset, results, kind, lvis) for kind in NAMES}
     for evaluator in evaluators:
-        curves, _ = match_predictions(*stages, evaluator)
+        curves, present, _ = match_predictions(*stages, evaluator)
         metrics = score_predictions(*stages, [], [], evaluator)
         for kind, (summary, precision) in expected.items():
-            np.testing.assert_allclose(curves[kind][0], precision, rtol=0, atol=1e-12)
+            whole = np.full_like(precision, -1)
+            whole[:, :, np.array(present) - 1] = curves[kind][0]
+            np.testing.assert_allclose(whole, precision, rtol=0, atol=1e-12)
             assert {key: metrics[NAMES[kind]][key] for key in summary} == pytest.approx(summary, abs=0.00501)
     return metrics
 

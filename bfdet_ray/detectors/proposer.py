@@ -23,6 +23,7 @@ class Dense(NamedTuple):
     logits: list[Tensor]  # [N, A]
     codes: list[Tensor]  # [N, A, 4]
     places: list[Tensor]  # [A, ...] what `decode` needs beside the codes
+    maps: Sequence[Tensor] = ()  # What they came from, if they carry no gradient.
 
 
 class Proposer(nn.Module, ABC):
@@ -61,7 +62,7 @@ class Proposer(nn.Module, ABC):
         if most:  # Suppression takes the square of its input's length.
             before, after = min(before, max(20 * most, 1000)), most
         found, scored, levels = [], [], []
-        for level, (logits, codes, places) in enumerate(zip(*output, strict=True)):
+        for level, (logits, codes, places) in enumerate(zip(*output[:3], strict=True)):
             best, rows = logits.topk(min(before, logits.shape[1]))
             chosen = codes.gather(1, rows[..., None].expand(-1, -1, 4))
             found.append(self.decode(chosen.flatten(0, 1), places[rows.flatten()]).reshape(chosen.shape))

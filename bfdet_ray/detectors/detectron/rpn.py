@@ -12,7 +12,7 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.modeling.sampling import subsample_labels
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_iou
 
@@ -50,30 +50,30 @@ class Rpn(Proposer):
         self.matcher = Matcher([BACKGROUND_IOU, OBJECT_IOU], [0, -1, 1], allow_low_quality_matches=True)
 
     def forward(self, maps: dict[str, Tensor]) -> Dense:
+        """The losses read only a few anchors, so the backward pass is left to `_at`."""
         levels = [maps[level] for level in self.levels]
-        logits, codes = (
-            [each.permute(0, 2, 3, 1).flatten(1).float() for each in part] for part in self.rpn_head(levels)
-        )
+        with torch.no_grad():
+            outputs = self.rpn_head(levels)
+        logits, codes = ([each.permute(0, 2, 3, 1).flatten(1).float() for each in part] for part in outputs)
         anchors = [each.tensor for each in self.anchors(levels)]
-        return Dense(logits, [each.unflatten(1, (-1, 4)) for each in codes], anchors)
+        return Dense(logits, [each.unflatten(1, (-1, 4)) for each in codes], anchors, levels)
 
     def decode(self, codes: Tensor, places: Tensor) -> Tensor:
         return self.coder.apply_deltas(codes, places)
 
     def losses(self, output: Dense, targets: Sequence[Targets]) -> dict[str, Tensor]:
-        logits, codes, anchors = torch.cat(output.logits, 1), torch.cat(output.codes, 1), torch.cat(output.places)
-        ranking, placing = [], []
-        for image, target in enumerate(targets):
-            objects, background, boxes = self.sample(anchors, target)
-            ranking += [F.softplus(-logits[image, objects]), F.softplus(logits[image, background])]
-            placing.append(codes[image, objects] - self.coder.get_deltas(anchors[objects], boxes))
-        count = SAMPLED * len(targets)
-        return {"objectness": torch.cat(ranking).sum() / count, "proposal_box": torch.cat(placing).abs().sum() / count}
+        anchors = torch.cat(output.places)
+        objects, background, boxes = zip(*(self.sample(anchors, target) for target in targets), strict=True)
+        logits, codes = self._at(output.maps, objects, background)
+        found, count = sum(map(len, objects)), SAMPLED * len(targets)
+        ranking = F.softplus(-logits[:found]).sum() + F.softplus(logits[found:]).sum()
+        placing = codes[:found] - self.coder.get_deltas(anchors[torch.cat(objects)], torch.cat(boxes))
+        return {"objectness": ranking / count, "proposal_box": placing.abs().sum() / count}
 
     def positive_loss(self, output: Dense, targets: Sequence[Targets]) -> Tensor:
-        logits, anchors = torch.cat(output.logits, 1), torch.cat(output.places)
-        found = [logits[image, self.sample(anchors, target)[0]] for image, target in enumerate(targets)]
-        return F.softplus(-torch.cat(found)).sum() / (SAMPLED * len(targets))
+        anchors = torch.cat(output.places)
+        logits, _ = self._at(output.maps, [self.sample(anchors, target)[0] for target in targets])
+        return F.softplus(-logits).sum() / (SAMPLED * len(targets))
 
     @torch.no_grad()
     def sample(self, anchors: Tensor, target: Targets) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,3 +84,40 @@ class Rpn(Proposer):
         labels[(labels == 0) & target.excuses(anchors, BACKGROUND_IOU)] = -1
         objects, background = subsample_labels(labels, SAMPLED, 0.5, 0)
         return objects, background, target.boxes[nearest[objects]]
+
+    def _at(self, maps: Sequence[Tensor], *chosen: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits [S] and codes [S, 4] of each image's `chosen` anchors, from the patches around their cells."""
+        head, each_cell = self.rpn_head, self.anchors.num_anchors[0]
+        convolutions = [each for each in head.conv.modules() if isinstance(each, nn.Conv2d)]
+        table, patches = _patches(maps, reach=len(convolutions))
+        each_image = each_cell * patches.shape[1]
+        anchors = torch.cat([own + image * each_image for part in chosen for image, own in enumerate(part)])
+        cells, rows = (anchors // each_cell).unique(return_inverse=True)
+        around = patches.flatten(0, 1)[cells]
+        states = F.embedding(around, table).permute(0, 3, 1, 2)
+        for convolution in convolutions:
+            around = around[:, 1:-1, 1:-1]
+            states = _unpadded(convolution, states).relu() * (around[:, None] > 0)
+        outputs = [
+            _unpadded(each, states).float().reshape(len(cells) * each_cell, width)
+            for each, width in ((head.objectness_logits, 1), (head.anchor_deltas, 4))
+        ]
+        both = torch.cat(outputs, 1)[rows * each_cell + anchors % each_cell]
+        return both[:, 0], both[:, 1:]
+
+
+def _patches(maps: Sequence[Tensor], reach: int) -> tuple[Tensor, Tensor]:
+    """A table of all the cells after a row of zeros, and the rows [N, cells, P, P] within `reach` of each cell."""
+    rows = [maps[0].new_zeros(1, maps[0].shape[1])]
+    patches, side = [], 2 * reach + 1
+    for level in maps:
+        start = sum(map(len, rows))
+        rows.append(level.permute(0, 2, 3, 1).flatten(0, 2))
+        numbers = torch.arange(start, start + len(rows[-1]), device=level.device).view(level[:, 0].shape)
+        patches.append(F.pad(numbers, [reach] * 4).unfold(1, side, 1).unfold(2, side, 1).flatten(1, 2))
+    return torch.cat(rows), torch.cat(patches, 1)
+
+
+def _unpadded(convolution: nn.Conv2d, states: Tensor) -> Tensor:
+    assert convolution.bias is not None
+    return F.conv2d(states, convolution.weight.to(states.dtype), convolution.bias.to(states.dtype))

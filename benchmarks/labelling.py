@@ -2,9 +2,10 @@
 
     python benchmarks/labelling.py SHARED OUTPUT ROW... [--split train|val] [--novel a,b] [--timed] [--set key=value...]
 
-A ROW is loop-true or loop-lvis (the plain OWL-ViT loop), or guided or discover with a preset, as in guided-best. Each
-is compared with the first. SHARED holds data/coco-mini, data/lvis and bin/score_labels.py. Finished rows are kept in
-OUTPUT. They share their stages unless they are --timed, which needs an idle machine.
+A ROW is loop-true or loop-lvis (the plain OWL-ViT loop), or guided or discover with a preset, as in guided-best, and
+any settings of its own, as in guided-best-precision=float32. Each is compared with the first. SHARED holds
+data/coco-mini, data/lvis and bin/score_labels.py. Finished rows are kept in OUTPUT. They share their stages unless they
+are --timed, which needs an idle machine.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def write_given(truth: dict, known: list[str], novel: list[str], every_photo: bo
 
 
 def run_row(row: str, options, truth: Path, known: list[str], novel: list[str], folder: Path) -> dict:
-    data, (mode, variant) = options.shared / "data", row.split("-")
+    data, (mode, variant, *own) = options.shared / "data", row.split("-")
     write_given(read(truth), known, novel, mode == "discover" and not options.scored, given := folder / "known.json")
     if mode == "loop":
         lvis = [each["name"].replace("_", " ") for each in read(data / "lvis/lvis_v1_categories.json")]
@@ -59,7 +60,7 @@ def run_row(row: str, options, truth: Path, known: list[str], novel: list[str], 
     labels, names = folder / "run/labels/coco.json", ",".join(novel)
     command = ["-m", "bfdet_ray", "label", f"output={folder}/run", f"data.images={data}/coco-mini/images"]
     command += [f"data.annotations={given}", f"data.novel={names}", f"label.preset={variant}", "data.val_share=0"]
-    command += [f"label.vocabulary={names}"] * (mode == "guided") + ["stages=../../stages"] * (not options.timed)
+    command += own + [f"label.vocabulary={names}"] * (mode == "guided") + ["stages=../../stages"] * (not options.timed)
     seconds, written = python(*command, *options.set), read(labels)
     scorer = [sys.executable, options.shared / "bin/score_labels.py", truth, labels, "--novel", names]
     at_cut = json.loads(subprocess.check_output(scorer))

@@ -15,19 +15,19 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from bfdet_ray.detectors.lessons import Course, Group, Size, Totals
-from bfdet_ray.detectors.linears import can_pack, with_packed_linears
+from bfdet_ray.detectors.linears import can_pack, twin, with_packed_linears
 from bfdet_ray.detectors.protocol import PSEUDO_LOSS, Detector, Losses, Proposals, Vocabulary
-from bfdet_ray.detectors.quantised import quantise
+from bfdet_ray.detectors.quantised import QUICK_GELU, Int8Layer
 from bfdet_ray.detectors.set_loss import Pairing, box_losses, class_losses, pair_tokens
 from bfdet_ray.errors import BFDetError, one_line
-from bfdet_ray.runtime.devices import autocast
+from bfdet_ray.runtime.devices import autocast, has_bfloat16
 
 MODELS = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
 TEMPLATES = ("{}", "a photo of a {}", "a photo of the small {}.")
 # OWL-ViT has no objectness head. Its best score for these words ranks boxes as well as the true names do.
 ANYTHING = ("object", "thing", "animal")
 TEXT_BATCH = 256
-# Packing the tower's weights takes as long as it saves on this many photos.
+# Packing the tower's weights in bfloat16 takes as long as it saves on this many photos.
 PACK_AFTER = 10
 # The projection into text space serves every name, and forgets the untrained ones at the full rate.
 PROJECTION_RATE = 0.1
@@ -49,7 +49,7 @@ class OwlDetector(Detector):
         except (OSError, SafetensorError) as error:
             raise BFDetError(f"the checkpoint {folder} is incomplete or damaged: {one_line(error)}") from None
         self.side = self.model.config.vision_config.image_size
-        self.precision, self._seen = precision, 0
+        self.precision, self._seen, self._hurried = precision, 0, False
         for layer in self.towers.vision_model.encoder.layers:
             if layer.mlp.config.hidden_act == "quick_gelu":
                 layer.mlp.activation_fn = _QuickGelu()
@@ -78,13 +78,10 @@ class OwlDetector(Detector):
         return F.normalize(each.unflatten(0, (len(names), len(TEMPLATES))).sum(1), dim=-1)
 
     def hurry(self) -> bool:
-        # Without these instructions, or on a GPU, integers are no faster.
-        if self.device.type != "cpu" or not torch.cpu._is_vnni_supported():
-            return False
-        self._unpack()
-        quantise(self.towers.vision_model.encoder)
-        self.model.set_attn_implementation("eager")  # On a CPU the fused kernel is slower at this length.
-        return True
+        if can_pack(self.device) and not self._is_8_bit:
+            self._unpack()
+            self._hurried = True
+        return self._hurried
 
     def preprocess(self, image: Image.Image, side: int | None = None) -> Tensor:
         width, height = self._canvas(image.size)
@@ -95,7 +92,8 @@ class OwlDetector(Detector):
         """In float16, exactly as a cache would hold them."""
         is_frozen = not any(each.requires_grad for each in self.towers.vision_model.parameters())
         self._seen += len(pixels)
-        if is_frozen and self._seen > PACK_AFTER and self.precision == "mixed" and can_pack(self.device):
+        is_16_bit = self.precision == "mixed" and has_bfloat16(self.device)
+        if is_frozen and can_pack(self.device) and (self._is_8_bit or (is_16_bit and self._seen > PACK_AFTER)):
             return self._tokens(self._packed, torch.stack(list(pixels)))
         self._unpack()
         return self._tokens(self.model, torch.stack(list(pixels)))
@@ -182,9 +180,17 @@ class OwlDetector(Detector):
             raise BFDetError(f"the checkpoint {folder} has no tokenizer files")
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
 
+    @property
+    def _is_8_bit(self) -> bool:
+        """Without bfloat16, only integers are faster than float32. Only OWL-ViT B/32's AP has been compared in them."""
+        is_compared = (self.family, self.model.config.vision_config.patch_size) == ("owlvit", 32)
+        return self._hurried or (is_compared and self.precision == "mixed" and not has_bfloat16(self.device))
+
     @cached_property
     def _packed(self) -> transformers.PreTrainedModel:
         tower = self.towers.vision_model
+        if self._is_8_bit:
+            return twin(self.model, {layer: Int8Layer(layer) for layer in tower.encoder.layers})
         return with_packed_linears(self.model, tower.encoder, tower.embeddings.num_positions)
 
     def _unpack(self) -> None:
@@ -218,5 +224,5 @@ class _QuickGelu(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
-            return inputs * torch.sigmoid(1.702 * inputs)
-        return inputs.mul_(inputs.mul(1.702).sigmoid_())
+            return inputs * torch.sigmoid(QUICK_GELU * inputs)
+        return inputs.mul_(inputs.mul(QUICK_GELU).sigmoid_())

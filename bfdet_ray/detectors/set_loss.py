@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import (
     box_convert,
@@ -24,6 +23,8 @@ FOCAL_ALPHA, FOCAL_GAMMA = 0.3, 2.0
 @torch.no_grad()
 def assign(boxes: Tensor, logits: Tensor, wanted: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     """The cheapest one-to-one pairs of tokens (boxes [T, 4], logits [T, C]) and wanted boxes [G, 4]."""
+    from scipy.optimize import linear_sum_assignment  # Half a second, which prediction is spared.
+
     chosen = logits[:, classes]
     cost = (
         _focal(chosen, torch.ones_like(chosen))

@@ -9,7 +9,7 @@ from bfdet_ray.config import Config, Schedule, TrainConfig
 from bfdet_ray.detectors.origin import Origin, find_origin
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
-from bfdet_ray.runtime.run import Stage
+from bfdet_ray.runtime.run import REVISION, Stage
 from bfdet_ray.runtime.storage import Row
 from bfdet_ray.stages.inputs import InputStages
 
@@ -81,7 +81,7 @@ class BaseStages(InputStages):
             if detector.is_strict
             else self.backbone_key
         )
-        folder = f"{self.run.cache}/features-{storage.fingerprint(key, index.summary['images'])}"
+        folder = f"{self.run.cache}/features-{storage.fingerprint(REVISION, key, index.summary['images'])}"
         return FeatureCache(folder, int(train.cache_gb * 1e9), sum(index.summary["shard_sizes"]))
 
     def before_long_work(self) -> None:

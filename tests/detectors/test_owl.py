@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from bfdet_ray.detectors import load_detector, owl
 from bfdet_ray.detectors.lessons import Course, Group, Targets, Totals
+from bfdet_ray.detectors.linears import can_pack
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime.hub import pin
 from tests.tiny import REAL_OWL, SIDE, tiny_owl
@@ -97,6 +98,29 @@ def test_a_frozen_tower_gives_the_features_of_one_in_training_and_follows_its_ch
     tower.requires_grad_(False)
     assert_close(features(detector, CAT), trained, atol=0.05, rtol=0)
     assert list(detector.state_dict()) == keys
+
+
+@pytest.mark.skipif(not can_pack(torch.device("cpu")), reason="needs an x86 CPU")
+def test_8_bit_layers_are_near_float32_from_the_first_photo_on(monkeypatch):
+    folder = pin(REAL_OWL).folder
+    monkeypatch.setattr(owl, "has_bfloat16", lambda _: False)
+    exact, mixed = load(folder), load_detector("owl", str(folder), "mixed").cpu()
+    assert not mixed.hurry()  # So `fast` keeps its features for training.
+    expected, first = features(exact, CAT).float(), features(mixed, CAT)
+    errors = (first - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert 0 < errors.median() < 0.03
+    monkeypatch.setattr(owl, "PACK_AFTER", 0)
+    assert torch.equal(features(mixed, CAT), first)
+
+
+@pytest.mark.skipif(not can_pack(torch.device("cpu")), reason="needs an x86 CPU")
+def test_another_checkpoint_has_8_bit_layers_only_in_a_hurry(folder):
+    detector = load_detector("owl", str(folder), "mixed").cpu()
+    before = features(detector, CAT)
+    assert detector.hurry()
+    after = features(detector, CAT)
+    assert not torch.equal(after, before)
+    assert_close(after, before, atol=0.1, rtol=0)
 
 
 def test_an_images_boxes_do_not_depend_on_its_batch(detector):

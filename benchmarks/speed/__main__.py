@@ -30,7 +30,7 @@ def read_options() -> tuple[Bench, list[str]]:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; all by default")
     parser.add_argument("--base", type=path, help="for `strict`: a frozen_clip model trained on the known classes")
     parser.add_argument("--minutes", type=float, default=math.inf, help="then it prints what it has; 0 only prints")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size; 3.34 gives `owl` 1,000 photos")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
     parser.add_argument("--whole", action="store_true", help="run the baselines' loops to the end, and project nothing")
     parser.add_argument("--llm", default=LlmConfig().model, help="the model for `llm`")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="the detectors for `training`")

@@ -19,7 +19,7 @@ from benchmarks.speed.tracing import Trace, trace
 GROWTH = 10
 BFDET = ("-m", "bfdet_ray")
 # Seconds after which a command of the default size is taken to hang.
-PATIENCE = 360
+PATIENCE = 1200
 
 
 @dataclass
@@ -42,6 +42,10 @@ class Bench:
     @cached_property
     def classes(self) -> dict[str, list[str]]:
         return json.loads((self.coco_mini / "classes.json").read_bytes())
+
+    @cached_property
+    def has_bfloat16(self) -> bool:
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
     def sizes(self, small: int) -> tuple[int, int]:
         small = max(2, round(small * self.scale))

@@ -3,8 +3,8 @@
 from benchmarks.speed.runs import Labelling, loop
 from benchmarks.speed.table import Line, sized
 
-# The large size is the validation split. The loop does those of its photos that hold a novel object, and are scored.
-PHOTOS, LOOPED = 30, 126
+# The loop does those photos of the validation split that hold a novel object, and are scored.
+PHOTOS, LOOPED = 100, 126
 
 
 def runs(bench) -> list[Labelling]:

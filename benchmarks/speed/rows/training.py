@@ -68,7 +68,8 @@ def _line(bench, name: str, sets: dict[int, Photos]) -> Line:
     if two_stage:
         note = f"ResNet-50 at {SIDE} pixels with {REGIONS} regions a photo, for one epoch"
     lead = mixed.steady(steps[1]).seconds / ours.span(2).seconds
-    note += f"; batches of {kind.batch}, torch {ours.value}. With the baseline in bfloat16, the ratio is {lead:.1f}x."
+    note += f"; batches of {kind.batch}, torch {ours.value}."
+    note += f" With the baseline in bfloat16, the ratio is {lead:.1f}x." * bench.has_bfloat16
     baseline, theirs = f"{BASELINES[kind.baseline]}, float32", [exact.steady(count) for count in steps]
     return Line(f"Train `{name}`", sized(sizes, "photos"), [ours.span(1), ours.span(2)], 2, baseline, theirs, note)
 

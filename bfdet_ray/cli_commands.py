@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from argparse import Namespace
 from collections import Counter
@@ -16,13 +17,14 @@ from bfdet_ray.errors import BFDetError
 from bfdet_ray.llm import listening
 from bfdet_ray.reporting.summary import name_counts, summarise
 from bfdet_ray.runtime import console
-from bfdet_ray.shipping.clusters import is_shared
+from bfdet_ray.runtime.cluster import SHORT_WAITS, is_shared
 
 MOST_PRINTED = 50
 
 
 def perform(options: Namespace, default_config: Path | None) -> str:
     """Run the command, and return its closing lines."""
+    os.environ.update(SHORT_WAITS | os.environ)  # Before torch is imported: this process may run the models itself.
     if getattr(options, "classes", None):
         options.classes = _classes(options.classes)
     match options.command:

@@ -13,8 +13,8 @@ from bfdet_ray.defaults import DEFAULT_MIN_SCORE
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.access import check_places
+from bfdet_ray.runtime.cluster import MOST_WITHOUT_RAY, is_shared
 from bfdet_ray.runtime.model_folder import category_ids, open_model_folder, trained_names
-from bfdet_ray.shipping.clusters import is_shared
 from bfdet_ray.shipping.files import ImageFile, drawing_path, find_images
 from bfdet_ray.shipping.finder import Finder, find_here
 from bfdet_ray.shipping.found import Found, write_found
@@ -22,8 +22,6 @@ from bfdet_ray.shipping.questions import Classes, Detection, Question
 from bfdet_ray.shipping.streaming import read_found, stream_photos
 from bfdet_ray.shipping.targets import Place, check_file, check_folder
 
-# Starting a cluster takes longer than it saves on fewer.
-MOST_WITHOUT_RAY = 200
 WORK_SUFFIX = ".bfdet-parts"
 
 

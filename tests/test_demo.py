@@ -12,8 +12,10 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from PIL import Image
 
 from bfdet_ray import load_config
+from bfdet_ray.runtime.cluster import MOST_WITHOUT_RAY
 from bfdet_ray.runtime.hub import pin
 
 # CI names the command of its wheel, which is installed outside the checkout.
@@ -41,12 +43,15 @@ def demo(tmp_path_factory):
     defaults = load_config(None, ["data.images=."])
     for model in (defaults.detector.weights, defaults.vlm.model, defaults.llm.model):
         pin(model)
-    folder = tmp_path_factory.mktemp(uuid.uuid4().hex)
+    return traced(tmp_path_factory.mktemp(uuid.uuid4().hex), "demo")
+
+
+def traced(folder, *arguments):
     # The product must keep itself private, with no help from the environment.
     # OpenCV, which the lvis package imports, leaves a library path that would reach strace.
     helping = re.compile("RAY_|GLOO_|AWS_|HF_HUB_OFFLINE|LD_LIBRARY_PATH")
     plain = {name: value for name, value in os.environ.items() if not helping.match(name)}
-    command = [*BFDET, "demo"]
+    command = [*BFDET, *arguments]
     if can_trace():
         command = [*ISOLATE, *TRACE, "trace.txt", *command]
     # strace waits for every descendant, so one that is left behind also shows as a time-out.
@@ -88,7 +93,25 @@ def test_it_leaves_no_process_behind(demo):
 
 @pytest.mark.skipif(not can_trace(), reason="needs strace, ip and network namespaces")
 def test_it_opens_no_connection_beyond_this_machine(demo):
-    targets = set(ADDRESS.findall((demo[0] / "trace.txt").read_text()))
+    assert_private(demo[0])
+
+
+@pytest.mark.skipif(not can_trace(), reason="needs strace, ip and network namespaces")
+def test_only_a_large_folder_starts_ray_data_which_is_as_private(tiny, tmp_path):
+    (tmp_path / "photos").mkdir()
+    settings = ["label", "data.images=photos", f"detector.weights={tiny}", "label.vocabulary=cat", "label.min_score=0"]
+    for number in range(MOST_WITHOUT_RAY):
+        Image.new("RGB", (32, 32), (number, 0, 0)).save(tmp_path / f"photos/{number}.png")
+    traced(tmp_path, *settings, "output=small")
+    assert not (tmp_path / "small/logs").exists() and not ADDRESS.search((tmp_path / "trace.txt").read_text())
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "photos/last.png")
+    traced(tmp_path, *settings, "output=large")
+    assert "Dataset" in next(tmp_path.glob("large/logs/*.log")).read_text()
+    assert_private(tmp_path)
+
+
+def assert_private(folder):
+    targets = set(ADDRESS.findall((folder / "trace.txt").read_text()))
     assert len(targets) > 5
     addresses = {(ipaddress.ip_address(host.removeprefix("::ffff:")), port) for port, host in targets}
     # A resolver on loopback would pass the question on.

@@ -94,7 +94,7 @@ def _check(
         for scene in kept
         if (tuple(region["context"]), scene["name"]) in candidates
     ]
-    vectors = shared_clip(files.folder).embed_groups(
+    vectors = shared_clip(files).embed_groups(
         {pair: [object_sentence(pair[0], name, pair[1]) for name in [None, *candidates[pair]]] for *_, pair in settings}
     )
     found: dict[int, list[Row]] = {photo["image_id"]: [] for photo in photos}
@@ -127,7 +127,7 @@ def _look_everywhere(
 ) -> dict[str, float]:
     """Eq. 9 on whole photos, in each name's commonest scene: a name that one photo prompts may be in another."""
     scenes = {name: scene for (_, scene), names in reversed(candidates.items()) for name in names}
-    vectors = shared_clip(files.folder).embed_groups(
+    vectors = shared_clip(files).embed_groups(
         {name: [object_sentence((), each, scene) for each in (None, name)] for name, scene in scenes.items()}
     )
     wholes = torch.cat([unpack(photo["regions"][0]["whole"]) for photo in photos]).T

@@ -19,7 +19,8 @@ from bfdet_ray.data.contents import SHARD_SIZE
 from bfdet_ray.labelling.tables import REGIONS
 from bfdet_ray.runtime import storage
 from bfdet_ray.runtime.run import MARKER, Run, Stage
-from bfdet_ray.runtime.shards import CPU_WORKERS_PER_NODE, PhotoWorker, map_photos, map_shards
+from bfdet_ray.runtime.shard_work import CPU_WORKERS_PER_NODE, PhotoWorker
+from bfdet_ray.runtime.shards import map_photos, map_shards
 from bfdet_ray.runtime.storage import Row
 
 DECIDING = ["file_name", "stamp", "boxes", "names"]

@@ -77,7 +77,7 @@ def find_scenes(
 def _check(
     label: LabelConfig, regions: Stage, candidates: dict[Context, list[str]], files: ModelFiles, folder: str, shard: int
 ) -> tuple[list[tuple[tuple[Context, str], int]], int]:
-    clip, photos = shared_clip(files.folder), regions.rows(shard, ["image_id", "regions"])
+    clip, photos = shared_clip(files), regions.rows(shard, ["image_id", "regions"])
     contexts = {tuple(region["context"]) for photo in photos for region in photo["regions"]}
     # Every context has every scene to be wrong about, which would be too many sentences.
     named = {context: () if label.scene_choice == "wrong" else context for context in contexts}

@@ -134,7 +134,7 @@ def _embed(config: Config, models: Models, roles: dict[str, str], run_cache: str
         from bfdet_ray.vlm.clip import shared_clip
 
         clips = [models.dense, *[models.clip] * bool(config.label.effort.crops)]
-        vectors = torch.cat([shared_clip(each.folder).embed_names(list(roles)) for each in clips if each], dim=1)
+        vectors = torch.cat([shared_clip(each).embed_names(list(roles)) for each in clips if each], dim=1)
     else:
         vectors = kept_vectors(config, models.detector, list(roles), run_cache)
     return Pool(list(roles), list(roles.values()), vectors.cpu())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,16 +34,32 @@ KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": s
 SHORT_WAITS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 # No cloud drains this node, and asking its workers how they are costs no network.
 ONE_MACHINE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+# Starting a private cluster takes longer than it saves on fewer photos.
+MOST_WITHOUT_RAY = 200
+
+
+def is_shared(address: str | None) -> bool:
+    """Whether it names a running cluster, which outlives the command and may span machines."""
+    return _address(address) != "local"
+
+
+def is_private(config: ClusterConfig) -> bool:
+    """Whether `connect` would start a cluster of its own."""
+    ray = sys.modules.get("ray")
+    return not (is_shared(config.address) or (ray and ray.is_initialized()))
+
+
+def _address(given: str | None) -> str:
+    return given or os.environ.get("RAY_ADDRESS", "local")
 
 
 @contextmanager
 def connect(config: ClusterConfig, min_cpus: int = 1) -> Iterator[Capacity]:
     """A cluster for the length of the block. One that the caller has already joined is used and left running."""
-    address = config.address or os.environ.get("RAY_ADDRESS", "local")
+    address, private = _address(config.address), is_private(config)
     with _environment(PRIVATE | KEEP_MEMORY | SHORT_WAITS | ONE_MACHINE if address == "local" else {}):
         import ray
 
-        private = address == "local" and not ray.is_initialized()
         with ExitStack() as joined:
             if not ray.is_initialized():
                 with own_signal_handlers():

@@ -18,12 +18,12 @@ import yaml
 from bfdet_ray.config import Config
 from bfdet_ray.errors import BFDetError
 from bfdet_ray.runtime import console, lease, storage
-from bfdet_ray.runtime.cluster import Capacity, connect
+from bfdet_ray.runtime.cluster import Capacity, connect, is_private
 from bfdet_ray.runtime.storage import Row
 
 MARKER, RUN_FILE = "_DONE.json", "run.json"
 # Raise it when the code gives other results for the same settings, so that no run folder serves the old ones.
-REVISION = 4
+REVISION = 5
 OWNED = (
     "config.yaml",
     "labels",
@@ -67,6 +67,7 @@ class Run:
         self.folder = config.output
         # Backbone features and the LLM's answers.
         self.cache: str = within.cache if within else f"{config.stages or self.folder}/cache"
+        self.is_private: bool = within.is_private if within else is_private(config.cluster)
         self.log: str | None = None
         # The latest stage of each name that this command has made or found.
         self.done: dict[str, Stage] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property, partial
@@ -22,7 +23,7 @@ from bfdet_ray.stages.base import BaseStages
 
 if TYPE_CHECKING:
     from bfdet_ray.llm.client import NameClient
-    from bfdet_ray.runtime.shards import PhotoWorker
+    from bfdet_ray.runtime.shard_work import PhotoWorker
 
 REPORT_FILE = "report.html"
 PASS_FOLDER = "new"
@@ -127,7 +128,10 @@ class LabellingStages(BaseStages):
                     return add_contexts(label, self.regions, first, self.known, folder)
 
                 discovery = self._discover(self.run.stage("contexts", [first], build), llm)
-        return self._name(discovery)
+        naming = self._name(discovery)
+        if clips := sys.modules.get("bfdet_ray.vlm.clip"):  # A small job has loaded them in this process.
+            clips.shared_clip.cache_clear()
+        return naming
 
     @property
     def discovery(self) -> tuple[Stage, Stage] | None:

@@ -16,6 +16,7 @@ from transformers.initialization import no_init_weights
 from bfdet_ray.data.names import name_key
 from bfdet_ray.errors import BFDetError, one_line
 from bfdet_ray.runtime.devices import autocast, best_device
+from bfdet_ray.runtime.hub import ModelFiles
 from bfdet_ray.vlm.text import BATCH, by_length, end_states, project
 
 FILES = ("open_clip_config.json", "open_clip_model.safetensors")
@@ -103,6 +104,6 @@ class Clip:
 
 
 @lru_cache(maxsize=2)
-def shared_clip(folder: str) -> Clip:
-    """A model, with its sentences, for all the tasks that a worker process runs."""
-    return Clip(folder)
+def shared_clip(files: ModelFiles) -> Clip:
+    """A model, with its sentences, for all the shards that a process does."""
+    return Clip(files.folder)

@@ -13,8 +13,9 @@ from ray.serve.schema import ServeDeploySchema
 
 from bfdet_ray import load_config
 from bfdet_ray.llm.arguments import ServiceArguments
-from bfdet_ray.runtime import shards
+from bfdet_ray.runtime import ray_data
 from bfdet_ray.runtime.capacity import LLM_RESOURCE, NOT_LLM, NodeGroup, capacity_of, worker_groups
+from bfdet_ray.runtime.shard_work import PhotoWork
 from tests.cluster.files import ROOT, autoscaler_settings, load, ray_cluster
 
 FOR_JOBS, ON_KUBERAY = ("aws.yaml", "rayjob.yaml"), ("rayjob.yaml", "rayservice.yaml")
@@ -77,14 +78,12 @@ def test_what_the_stages_ask_of_ray_data_fits(name, monkeypatch):
         asked.append((getattr(compute, "max_size", None) or compute.size, num_cpus, num_gpus))
         return dataset
 
-    dataset = SimpleNamespace(map=record)
-    monkeypatch.setattr(shards, "_numbers", lambda _: dataset)
-    monkeypatch.setattr(shards, "_results", lambda _, __, ___, start: start(list(range(5000))) and [])
+    dataset = SimpleNamespace(map=record, iter_rows=list)
+    monkeypatch.setattr(ray_data, "_numbers", lambda _: dataset)
     monkeypatch.setattr(ray, "put", lambda value: value)
-    run = SimpleNamespace(cluster=capacity, config=load_config(None, ["data.images=photos"]))
-    index = SimpleNamespace(summary={"shard_sizes": [32] * 5000, "skipped": []})
-    shards.map_photos(run, "photos", index, list, "folder")
-    shards.map_shards(run, "tables", index, int, None)
+    index = SimpleNamespace(summary={"shard_sizes": [32] * 5000})
+    for work in (PhotoWork(index, list), int):
+        list(ray_data.spread(capacity, "work", index, work, None, list(range(5000))))
 
     (decoders, decoder_cpus, _), (actors, actor_cpus, actor_gpus), (tasks, task_cpus, _) = asked
     gpu, cpu = groups["gpu"], groups["cpu"]

@@ -59,6 +59,18 @@ def folder(cluster, photos, tiny, tmp_path, monkeypatch):
     return made
 
 
+def test_this_process_gives_the_labels_that_ray_does(folder, monkeypatch):
+    folder.add(*range(40))
+    on_ray = folder.label("ray")[1]["annotations"]
+    monkeypatch.setattr("bfdet_ray.runtime.run.is_private", lambda _: True)
+    here = folder.label("here")[1]["annotations"]
+    assert (folder.root / "ray/logs").exists() and not (folder.root / "here/logs").exists()
+    assert len(here) == len(on_ray) > 40
+    for name, tolerance in (("image_id", 0), ("category_id", 0), ("score", 0.01)):  # Other threads round otherwise.
+        ours, theirs = (sorted(each.get(name, 1) for each in labels) for labels in (here, on_ray))
+        assert ours == pytest.approx(theirs, abs=tolerance)
+
+
 @pytest.mark.parametrize("matcher", ["detector", "clip"])
 def test_only_new_and_changed_photos_are_opened_and_the_labels_are_a_fresh_runs(folder, tiny_clips, matcher):
     if matcher == "clip":

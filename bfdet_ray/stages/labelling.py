@@ -15,7 +15,7 @@ from bfdet_ray.detectors.origin import pin_resnet
 from bfdet_ray.labelling import export
 from bfdet_ray.labelling.models import Models
 from bfdet_ray.llm.arguments import identity, pin_llm
-from bfdet_ray.runtime import seals, storage
+from bfdet_ray.runtime import collector, seals, storage
 from bfdet_ray.runtime.hub import ModelFiles, pin
 from bfdet_ray.runtime.run import Run, Stage
 from bfdet_ray.runtime.storage import Row
@@ -93,7 +93,8 @@ class LabellingStages(BaseStages):
         built: list[str] = []
 
         def worker(folder: str) -> Callable[[], PhotoWorker]:
-            from bfdet_ray.labelling.regions import RegionWorker
+            with collector.paused():
+                from bfdet_ray.labelling.regions import RegionWorker
 
             return partial(RegionWorker, config, self.known, models, self.features(self.index), folder, self.run.cache)
 

@@ -41,7 +41,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds everything random, the LLM's sampling included."""
     precision: Literal["mixed", "float32"] = "mixed"
-    """`mixed` runs the networks in bfloat16 on GPUs and CPUs that have it, and in float32 elsewhere."""
+    """`mixed` runs the networks in bfloat16 on GPUs and CPUs that have it, and in float32 elsewhere. On an x86 CPU
+    without it, OWL-ViT B/32's frozen tower runs in 8-bit integers."""
     evaluator: Evaluator = "fast"
     """`reference` is pycocotools, or lvis for an LVIS file. The numbers are the same."""
     data: DataConfig

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import os
 import threading
 from argparse import Namespace
@@ -27,7 +25,6 @@ MOST_PRINTED = 50
 def perform(options: Namespace, default_config: Path | None) -> str:
     """Run the command, and return its closing lines."""
     os.environ.update(SHORT_WAITS | os.environ)  # Before torch is imported: this process may run the models itself.
-    atexit.register(gc.freeze)  # Or Python ends by searching torch's objects for cycles, which takes a second.
     if getattr(options, "classes", None):
         options.classes = _classes(options.classes)
     match options.command:

@@ -30,7 +30,8 @@ def lines(bench):
     own, other = (sum(map(len, each.value[: 1 + looped])) for each in (python, pipeline))
     note = (
         f"{len(NAMES)} names, for each of which the pipeline runs the model; without loading or a first photo. "
-        f"In the first {1 + looped} photos ours found {own} objects, and the pipeline, which has no NMS, {other}."
+        f"In the first {1 + looped} photos ours found {own} objects, and the pipeline {other}: its bare names score "
+        "lower than our three prompts."
     )
     yield Line("Predict in Python", size, [python.steady(count) for count in sizes], 2, BASELINE, steady, note)
     expected = f"the Python call's {sum(map(len, python.value[: sizes[1]]))}"

@@ -94,10 +94,10 @@ class Rpn(Proposer):
         anchors = torch.cat([own + image * each_image for part in chosen for image, own in enumerate(part)])
         cells, rows = (anchors // each_cell).unique(return_inverse=True)
         around = patches.flatten(0, 1)[cells]
-        states = F.embedding(around, table).permute(0, 3, 1, 2)
+        states = F.embedding(around, table)
         for convolution in convolutions:
             around = around[:, 1:-1, 1:-1]
-            states = _unpadded(convolution, states).relu() * (around[:, None] > 0)
+            states = _unpadded(convolution, states).relu() * (around[..., None] > 0)
         outputs = [
             _unpadded(each, states).float().reshape(len(cells) * each_cell, width)
             for each, width in ((head.objectness_logits, 1), (head.anchor_deltas, 4))
@@ -119,5 +119,10 @@ def _patches(maps: Sequence[Tensor], reach: int) -> tuple[Tensor, Tensor]:
 
 
 def _unpadded(convolution: nn.Conv2d, states: Tensor) -> Tensor:
+    """On patches [S, P, P, C]. As one matrix product, since a convolution's backward pass is slow on so small a map."""
     assert convolution.bias is not None
-    return F.conv2d(states, convolution.weight.to(states.dtype), convolution.bias.to(states.dtype))
+    side, weight = convolution.kernel_size[0], convolution.weight.permute(0, 2, 3, 1).flatten(1)
+    starts = range(states.shape[1] - side + 1)
+    windows = torch.stack([states[:, y : y + side, x : x + side].flatten(1) for y in starts for x in starts], 1)
+    outputs = F.linear(windows, weight.to(states.dtype), convolution.bias.to(states.dtype))
+    return outputs.unflatten(1, (len(starts), len(starts)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from traceback import format_exc
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from bfdet_ray.runtime.storage import Row
 
 # A stage that opens no photo does this many times as many without Ray.
 TABLES_FACTOR = 10
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 Result = TypeVar("Result")
 
 
@@ -54,7 +56,7 @@ def map_shards(run: Run, title: str, index: Stage, work: Work, folder: str | Non
 def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
     """`work()` where a model may be loaded, which a shared cluster's driver has no room for."""
     if _can_work_here(run):
-        with _own_errors(run, title):
+        with _own_errors(run, title), _within_quota():
             return work()
     capacity = run.cluster
     from bfdet_ray.runtime import ray_data
@@ -99,9 +101,24 @@ def _can_work_here(run: Run) -> bool:
 
 
 def _here(run: Run, title: str, work: Work, folder: str | None, shards: list[int]) -> Iterator[tuple[int, Any]]:
-    with _own_errors(run, title):
+    with _own_errors(run, title), _within_quota():
         for shard in shards:
             yield shard, perform(work, shard, folder)
+
+
+@contextmanager
+def _within_quota() -> Iterator[None]:
+    """Ray counts a container's share of the CPUs, but torch would start a thread for each of the host's."""
+    import torch
+
+    before = torch.get_num_threads()
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    if quota != "max":
+        torch.set_num_threads(min(before, max(1, int(quota) // int(period))))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

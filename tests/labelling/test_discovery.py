@@ -10,6 +10,7 @@ import torch
 import bfdet_ray
 from bfdet_ray import BFDetError, load_config
 from bfdet_ray.runtime import storage
+from bfdet_ray.runtime.devices import has_bfloat16
 from tests.fake_llm import fake_llm, listing
 
 SCENES = "cafe, living room, space station, beach, garden"
@@ -135,9 +136,10 @@ def test_the_ablations_change_the_scene(label):
 @pytest.mark.parametrize("preset", ["fast", "best"])
 def test_each_preset_finds_the_same_objects_in_the_same_places(label, preset):
     usual, other = (dict(label("label.vocabulary=cat,cup", *more)[::-1]) for more in ([], [f"label.preset={preset}"]))
+    fast_differs = has_bfloat16(torch.device("cpu")) and not torch.cuda.is_available()
     for name in ("cat", "cup"):
         assert other[name]["bbox"] == pytest.approx(usual[name]["bbox"], abs=25)
-        assert other[name]["score"] != usual[name]["score"] or not torch.cpu._is_vnni_supported()
+        assert other[name]["score"] != usual[name]["score"] or (preset == "fast" and not fast_differs)
 
 
 def test_a_folder_with_no_known_object_still_gets_names(label):

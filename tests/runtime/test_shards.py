@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import ray.data
+import torch
 
 from bfdet_ray import BFDetError, load_config
 from bfdet_ray.config import ClusterConfig
@@ -59,6 +60,17 @@ def test_a_failure_is_one_line_with_its_cause(cluster, tmp_path, private):
     with new_run(tmp_path, private) as run, pytest.raises(BFDetError, match=r"^work failed.*ZeroDivisionError"):
         list(map_shards(run, "work", Stage("", "", {"shard_sizes": [1]}), lambda shard: 1 / shard, None))
     assert not private or "1 / shard" in (tmp_path / "run/logs/traceback.txt").read_text()
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("max", 4), ("250000", 2), ("50000", 1), ("900000", 4)])
+def test_this_process_keeps_to_a_containers_cpus(tmp_path, monkeypatch, request, quota, threads):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    monkeypatch.setattr("bfdet_ray.runtime.shards.CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    with new_run(tmp_path, True) as run:
+        assert (on_worker(run, "work", torch.get_num_threads), torch.get_num_threads()) == (threads, 4)
 
 
 def test_a_plug_in_never_runs_in_this_process_which_would_keep_its_old_code(cluster, tmp_path):

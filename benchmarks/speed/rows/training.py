@@ -64,7 +64,7 @@ def _line(bench, name: str, sets: dict[int, Photos]) -> Line:
     )
     exact, mixed = bench.program(key, f"training:{kind.baseline}", settings=settings, **shared).halves()
 
-    note = f"the heads, for {kind.epochs} epochs. Ours caches the features in the first, which is timed"
+    note = f"the heads, for {kind.epochs} epochs. Ours starts with no cached features"
     if two_stage:
         note = f"ResNet-50 at {SIDE} pixels with {REGIONS} regions a photo, for one epoch"
     lead = mixed.steady(steps[1]).seconds / ours.span(2).seconds

@@ -100,6 +100,7 @@ def test_it_opens_no_connection_beyond_this_machine(demo):
 def test_only_a_large_folder_starts_ray_data_which_is_as_private(tiny, tmp_path):
     (tmp_path / "photos").mkdir()
     settings = ["label", "data.images=photos", f"detector.weights={tiny}", "label.vocabulary=cat", "label.min_score=0"]
+    settings += ["label.rivals=false", "label.omega=0"]  # A random model passes no gate.
     for number in range(MOST_WITHOUT_RAY):
         Image.new("RGB", (32, 32), (number, 0, 0)).save(tmp_path / f"photos/{number}.png")
     traced(tmp_path, *settings, "output=small")

@@ -1,4 +1,4 @@
-"""A frozen transformer layer in 8-bit integers, which an x86 CPU multiplies at least twice as fast as float32."""
+"""A frozen transformer layer in 8-bit integers, which an x86 CPU multiplies about twice as fast as float32."""
 
 from __future__ import annotations
 

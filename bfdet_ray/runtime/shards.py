@@ -56,7 +56,7 @@ def map_shards(run: Run, title: str, index: Stage, work: Work, folder: str | Non
 def on_worker(run: Run, title: str, work: Callable[[], Result]) -> Result:
     """`work()` where a model may be loaded, which a shared cluster's driver has no room for."""
     if _can_work_here(run):
-        with _own_errors(run, title), _within_quota():
+        with _as_a_worker(run, title):
             return work()
     capacity = run.cluster
     from bfdet_ray.runtime import ray_data
@@ -101,7 +101,7 @@ def _can_work_here(run: Run) -> bool:
 
 
 def _here(run: Run, title: str, work: Work, folder: str | None, shards: list[int]) -> Iterator[tuple[int, Any]]:
-    with _own_errors(run, title), _within_quota():
+    with _as_a_worker(run, title):
         for shard in shards:
             yield shard, perform(work, shard, folder)
 
@@ -122,10 +122,11 @@ def _within_quota() -> Iterator[None]:
 
 
 @contextmanager
-def _own_errors(run: Run, title: str) -> Iterator[None]:
-    """One line, as a worker's failure is."""
+def _as_a_worker(run: Run, title: str) -> Iterator[None]:
+    """With a worker's share of the CPUs, and its failure in one line."""
     try:
-        yield
+        with _within_quota():
+            yield
     except (BFDetError, OSError):
         raise
     except Exception as error:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-COPIED = ("bfdet_ray", "configs", "tests")
+COPIED = ("benchmarks", "bfdet_ray", "configs", "tests")
 # Importing these takes longer than the tests do, so it is done once. The package itself must come from each copy.
 PRELOADED = ["boto3", "hypothesis", "inflect", "open_clip", "pytest", "ray.data", "ray.train", "scipy.optimize"]
 PRELOADED += ["transformers.models.owlvit.modeling_owlvit", "transformers.models.auto.tokenization_auto"]
